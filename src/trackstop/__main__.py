@@ -1,0 +1,5 @@
+"""``python -m trackstop``."""
+
+from trackstop.cli import main
+
+main(prog_name="trackstop")

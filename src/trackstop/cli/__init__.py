@@ -1,0 +1,24 @@
+"""The command line: a thin layer over the library. Commands import it only when they run."""
+
+from typing import Any
+
+import click
+
+from trackstop.errors import TrackstopError
+from trackstop.uris import redact
+
+
+class _Commands(click.Group):
+    """Shows the errors that name their own fix as one message, with exit code 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (TrackstopError, ValueError, OSError) as error:
+            raise click.ClickException(redact(str(error))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="trackstop")
+def main() -> None:
+    """Early stopping for PyTorch, with the best model registered in MLflow."""

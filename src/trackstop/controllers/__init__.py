@@ -1,0 +1,1 @@
+"""Rules that decide: frozen settings and a pure step. Standard library only."""

@@ -1,0 +1,1 @@
+"""The torch side: snapshots, checkpoints, rates, regularizers, packaging and ranks."""

@@ -1,0 +1,29 @@
+"""The user's own module inside the wrappers of torch.compile, DDP and DataParallel."""
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+_COMPILED = "_orig_mod"
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Strip the wrappers around `model`, in whatever order they were applied."""
+    while True:
+        if isinstance(model, DataParallel | DistributedDataParallel):
+            model = model.module
+        # Known by its child rather than its class, whose import takes a second.
+        elif (inner := model._modules.get(_COMPILED)) is not None:
+            model = inner
+        else:
+            return model
+
+
+def plain_key(key: str) -> str:
+    """The name that a state-dict entry would have if no submodule were compiled.
+
+    >>> plain_key("blocks.0._orig_mod.weight")
+    'blocks.0.weight'
+    """
+    if _COMPILED not in key:
+        return key
+    return ".".join(part for part in key.split(".") if part != _COMPILED)

@@ -1,0 +1,195 @@
+"""Figures: the one that each run gets, and the overlaid curves of a comparison."""
+
+import io
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import NDArray
+
+_Series = NDArray[np.float64]
+_BLUE, _GREEN, _AMBER, _RED = "#2272b4", "#1a8a4a", "#f2b134", "#c82d4c"
+_COMPANIONS = ("#8a94a0", "#9a6fc4")
+_SPLIT = re.compile(r"(?i)(?:^|(?<=[\W_]))(?:train(?:ing)?|val(?:id|idation)?|eval|dev)(?=[\W_]|$)")
+_STYLE = {"text.parse_math": False, "font.size": 9, "legend.frameon": False}
+# MLflow stores infinity as the largest float, and an axis cannot span numbers that large.
+_LARGEST = 1e300
+_LOCK = threading.Lock()  # matplotlib is not thread-safe.
+
+
+@dataclass(frozen=True)
+class RunCurves:
+    """What the figure of a run shows. Every list has one item per check.
+
+    Attributes:
+        title: The run's name.
+        monitor: The name of the monitored metric.
+        values: The monitor; may hold NaN and infinity.
+        training: The other metrics, NaN where absent.
+        rates: The learning rate of the first parameter group; empty without an optimizer.
+        counters: The patience counter.
+        epochs: The epoch of each check.
+        best_index: The best check, if there is one.
+        reason: Why training ended.
+    """
+
+    title: str
+    monitor: str
+    values: list[float]
+    training: dict[str, list[float]]
+    rates: list[float]
+    counters: list[int]
+    epochs: list[int]
+    best_index: int | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The monitor of one run in a comparison, by check."""
+
+    label: str
+    checks: Sequence[int]
+    values: Sequence[float]
+    best_value: float
+
+
+def draw_run(curves: RunCurves) -> tuple[str, bytes]:
+    """Return the file name and content of a run's figure. Safe to call from several threads."""
+    with _figure(8, 4.2) as figure:
+        axes = _axes(figure, (0.09, 0.12, 0.63, 0.79), curves.title)
+        by_epoch = len(set(curves.epochs)) == len(curves.values)
+        x = np.array(curves.epochs if by_epoch else range(len(curves.values)), dtype=float)
+        axes.set_xlabel("epoch" if by_epoch else "check")
+        lines = {curves.monitor: _finite(curves.values)}
+        lines |= {name: _finite(curves.training[name]) for name in _companions(curves)}
+        for (name, y), color in zip(lines.items(), (_BLUE, *_COMPANIONS), strict=False):
+            dots = "." if len(x) <= 60 or np.isnan(y).any() else ""
+            axes.plot(x, y, marker=dots, color=color, label=_text(name, 24))
+        _scale(axes, list(lines.values()))
+        if len(x):
+            _mark(axes, x, curves)
+        _legend(axes)
+        content = io.BytesIO()
+        figure.savefig(content, format="png", pil_kwargs={"compress_level": 1})
+    return "training.png", content.getvalue()
+
+
+def warm_up() -> None:
+    """Load the fonts and the image writer, so that the first real figure is as fast as the rest."""
+    draw_run(RunCurves("run", "loss", [1.0, 2.0], {}, [], [0, 1], [0, 1], 0, "patience"))
+
+
+def draw_overlay(panels: Mapping[str, Sequence[Curve]], file: Path) -> None:
+    """Write one panel of curves per title to `file`, in the format that its suffix names."""
+    with _figure(9, 4.2 * len(panels)) as figure:
+        share = 1 / len(panels)
+        for row, (title, curves) in enumerate(panels.items(), 1):
+            axes = _axes(figure, (0.08, 1 - (row - 0.12) * share, 0.6, 0.79 * share), title)
+            axes.set_xlabel("check")
+            series = [_finite(curve.values) for curve in curves]
+            for curve, y in zip(curves, series, strict=True):
+                label = f"{_text(curve.label, 26)}: {curve.best_value:.4g}"
+                best = np.flatnonzero(y == curve.best_value)[:1].tolist()
+                axes.plot(curve.checks, y, marker="o", markevery=best, label=label)
+            _scale(axes, series)
+            _legend(axes)
+        figure.savefig(file)
+
+
+@contextmanager
+def _figure(width: float, height: float) -> Iterator[Figure]:
+    """A figure that the user's matplotlibrc (TeX, tight layout, fonts) cannot break or slow."""
+    with _LOCK, matplotlib.style.context(["default", _STYLE]):
+        yield Figure((width, height), dpi=100)
+
+
+def _axes(figure: Figure, box: tuple[float, float, float, float], title: str) -> Axes:
+    axes = figure.add_axes(box)
+    axes.set_title(_text(title, 80), loc="left", y=1)  # A given height spares a layout pass.
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_label_coords(0.5, -0.09)
+    axes.yaxis.set_label_coords(0, 0)
+    axes.grid(axis="y", alpha=0.25)
+    return axes
+
+
+def _scale(axes: Axes, series: Sequence[_Series]) -> None:
+    """Use a log scale where a linear one would flatten everything near the best value."""
+    seen = np.concatenate(series)
+    seen = seen[~np.isnan(seen)]
+    if len(seen) and 1e-100 < seen.min() < seen.max() / 30 < 1e100:
+        axes.set_yscale("log")
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+
+
+def _mark(axes: Axes, x: _Series, curves: RunCurves) -> None:
+    """Add the best check, the last patience window, the rate cuts and the stop."""
+    if (best := curves.best_index) is not None:
+        label = f"best: {curves.values[best]:.4g}, epoch {curves.epochs[best]}"
+        y = _finite([curves.values[best]])
+        axes.plot(x[best], y, "o", color=_GREEN, markersize=8, zorder=3, label=label)
+    if misses := curves.counters[-1]:
+        start = x[max(len(x) - 1 - misses, 0)]
+        axes.axvspan(start, x[-1], color=_AMBER, alpha=0.2, lw=0, label=f"patience used: {misses}")
+    foot = axes.get_xaxis_transform()
+    if len(cuts := _cuts(curves.rates)):
+        label = f"rate cut, last to {curves.rates[cuts[-1]]:.3g}"
+        axes.plot(x[cuts], np.full(len(cuts), 0.97), "kv", ms=5, transform=foot, label=label)
+    if len(lost := x[~np.isfinite(curves.values)]):
+        y = np.full(len(lost), 0.03)
+        axes.plot(lost, y, "x", color=_RED, transform=foot, label="not finite")
+    axes.axvline(x[-1], color=_RED, ls="--", lw=1, label=f"end: {_text(curves.reason, 20)}")
+
+
+def _legend(axes: Axes) -> None:
+    # Given explicitly, a label that starts with an underscore is not dropped.
+    handles = [*axes.lines, *axes.patches]
+    labels = [f" {handle.get_label()}" for handle in handles]
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1))
+
+
+def _cuts(rates: Sequence[float]) -> NDArray[np.intp]:
+    """The checks that trained with a rate well below what a smooth schedule would have given."""
+    with np.errstate(all="ignore"):
+        drops = -np.diff(np.log(np.array(rates, dtype=float)))
+    drops = np.where(np.isfinite(drops), np.maximum(drops, 0), 0)
+    before, after = np.append(0, drops[:-1]), np.append(drops[1:], drops[-2:-1].sum())
+    before[:1] = after[:1]
+    return np.flatnonzero(drops > 2 * np.minimum(before, after) + 0.04) + 1
+
+
+def _companions(curves: RunCurves) -> list[str]:
+    """The metrics that measure what the monitor does, on another split."""
+
+    def stem(name: str) -> list[str]:
+        return re.findall(r"[^\W_]+", _SPLIT.sub("", name).lower())
+
+    same = (name for name in curves.training if stem(name) == stem(curves.monitor))
+    return [name for name in same if name != curves.monitor][: len(_COMPANIONS)]
+
+
+def _finite(values: Sequence[float]) -> _Series:
+    array = np.array(values, dtype=float)
+    return np.where(np.abs(array) < _LARGEST, array, np.nan)
+
+
+def _text(text: str, limit: int) -> str:
+    """One line that fits, in the characters that the font has; others would each warn."""
+    font = get_font(findfont("DejaVu Sans"))
+    line = " ".join(text.split())
+    line = line if len(line) <= limit else f"{line[: limit - 1]}…"
+    return "".join(char if font.get_char_index(ord(char)) else "\ufffd" for char in line)

@@ -86,14 +86,14 @@ class DropoutHooks:
         drop = self._drop
 
         # A plain, typed function, so that torch.jit.script can compile it, to nothing.
-        def hook(layer, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
-            if not torch.jit.is_scripting():
+        def drop_input(layer, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
+            if not torch.jit.is_scripting():  # type: ignore[attr-defined]
                 inputs = drop(layer, inputs)
             return inputs
 
         undo.callback(_forget_compiled_code)
         for place in self.places:
-            keep_private(place.path[-1].register_forward_pre_hook(hook), undo)
+            keep_private(place.path[-1].register_forward_pre_hook(drop_input), undo)
         _forget_compiled_code()
 
     def _drop(self, layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:

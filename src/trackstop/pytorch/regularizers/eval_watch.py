@@ -44,12 +44,12 @@ class EvalWatch:
         saw = self._saw
 
         # A plain, typed function, so that torch.jit.script can compile it, to nothing.
-        def hook(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
-            if not torch.jit.is_scripting():  # noqa: SIM102
+        def note(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
+            if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
                 if not torch.compiler.is_compiling():
                     saw(output)
 
-        keep_private(self._site.register_forward_hook(hook), undo)
+        keep_private(self._site.register_forward_hook(note), undo)
         for optimizer in optimizers:
             undo.enter_context(optimizer.register_step_post_hook(self._learned))
 

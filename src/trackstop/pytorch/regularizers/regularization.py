@@ -22,7 +22,6 @@ from trackstop.pytorch.regularizers.shards import total
 from trackstop.pytorch.regularizers.steps import Group, Plan, StepHooks
 
 logger = logging.getLogger("trackstop")
-_IN_THE_LOSS = "add its penalty(model) to the loss yourself"
 
 
 class Regularization:
@@ -108,16 +107,17 @@ class Regularization:
         return holders
 
     def _add_to_plan(self, item: Penalty | MaxNorm) -> None:
-        name = type(item).__name__
         if not self._optimizers:
-            raise ValueError(f"{name} acts at each optimizer step: pass the optimizer to track().")
+            raise ValueError(f"{item!r} acts at each step: pass the optimizer to track().")
         _reshard(self._model)
         chosen, holders = item.select(self._model), self._holders()
-        if not any(id(weight.tensor) in holders for weight in chosen):
-            raise ValueError(
-                f"No optimizer holds a weight that {name} selects, such as {chosen[0].name!r}: "
-                "pass the optimizer that trains it, or change include=."
-            )
+        held = [weight for weight in chosen if id(weight.tensor) in holders]
+        for pattern in selection.names(item.include) or ["*"]:
+            if not any(weight.matches(pattern) for weight in held):
+                raise ValueError(
+                    f"No optimizer holds a weight that {item!r} selects as {pattern!r}: pass the "
+                    "optimizer that trains it, or change the selection."
+                )
         selected = selection.tensors(chosen)
         if isinstance(item, MaxNorm):
             self._plan.limits.append((item, selected, item.layouts(chosen)))
@@ -125,9 +125,8 @@ class Regularization:
             self._plan.shrinks.append((item, selected))
         else:
             self._plan.gradients.append((item, selected))
-        for weight in chosen:
-            if id(weight.tensor) in holders:
-                _require_sound(item, weight, holders[id(weight.tensor)])
+        for weight in held:
+            _require_sound(item, weight, holders[id(weight.tensor)])
         self._measured += chosen
 
     def _add_dropout(self, item: Dropout) -> None:
@@ -207,4 +206,5 @@ def _require_sound(
     elif getattr(weight.layer, "sparse", False) is True and weight.tensor.requires_grad:
         raise refuse(item, weight, "its gradient is sparse", "sparse=False to the layer")
     elif len({optimizer for optimizer, _ in holders}) > 1:
-        raise refuse(item, weight, "several optimizers would each add the penalty", _IN_THE_LOSS)
+        fix = "add its penalty(model) to the loss yourself"
+        raise refuse(item, weight, "several optimizers would each add the penalty", fix)

@@ -112,12 +112,12 @@ def weights(model: nn.Module) -> list[Weight]:
 
 def choose(places: Sequence[P], include: Selection, exclude: Selection) -> list[P]:
     """The places whose target is included under some name and excluded under none."""
-    for selector in (*_selectors(include), *_selectors(exclude)):
-        if isinstance(selector, str) and not any(place.matches(selector) for place in places):
-            names = ", ".join(place.name for place in places[:8])
+    for selector in (*names(include), *names(exclude)):
+        if not any(place.matches(selector) for place in places):
+            known = ", ".join(place.name for place in places[:8])
             raise ValueError(
                 f"The name {selector!r} matches nothing that this regularizer can act on. "
-                f"Pass a name or pattern for one such as: {names}."
+                f"Pass a name or pattern for one such as: {known}."
             )
 
     def targets(selection: Selection) -> set[int]:
@@ -126,6 +126,11 @@ def choose(places: Sequence[P], include: Selection, exclude: Selection) -> list[
 
     kept = targets("*" if include is None else include) - targets(exclude)
     return [place for place in places if id(place.target) in kept]
+
+
+def names(selection: Selection) -> list[str]:
+    """The names in `selection`. Each must match; a type may be absent from a model."""
+    return [selector for selector in _selectors(selection) if isinstance(selector, str)]
 
 
 def tensors(chosen: Sequence[Weight]) -> list[nn.Parameter]:

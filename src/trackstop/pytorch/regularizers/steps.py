@@ -52,7 +52,8 @@ class StepHooks:
             undo.enter_context(self._optimizer.register_step_pre_hook(self._before))
         handle = undo.enter_context(self._optimizer.register_step_post_hook(self._after))
         # First in line: later hooks may move the rate on, or average the weights.
-        self._optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+        hooks: Any = handle.hooks_dict_ref()
+        hooks.move_to_end(handle.id, last=False)
 
     def _before(
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from trackstop.errors import TrackstopError, require, require_number
 from trackstop.pytorch.regularizers import selection
@@ -87,7 +88,7 @@ class DropoutHooks:
 
         # A plain, typed function, so that torch.jit.script can compile it, to nothing.
         def drop_input(layer, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
-            if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if not is_scripting():
                 inputs = drop(layer, inputs)
             return inputs
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
@@ -45,7 +46,7 @@ class EvalWatch:
 
         # A plain, typed function, so that torch.jit.script can compile it, to nothing.
         def note(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
-            if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+            if not is_scripting():  # noqa: SIM102
                 if not torch.compiler.is_compiling():
                     saw(output)
 

@@ -31,7 +31,7 @@ def drawn(monkeypatch):
 
     def draw(run):
         draw_run(run)
-        (axes,) = figures[-1].axes
+        axes = figures[-1].axes[0]
         places = {line.get_label(): list(line.get_xdata()) for line in axes.lines}
         labels = [text.get_text().strip() for text in axes.get_legend().get_texts()]
         return {label: places.get(label) for label in labels}
@@ -50,6 +50,12 @@ def test_shows_both_curves_the_best_the_window_the_cut_and_the_stop(drawn):
         "end: patience": [19, 19],
         "patience used: 2": None,
     }
+
+
+def test_an_accuracy_gets_the_training_loss_on_a_second_scale(drawn):
+    training = {"val_loss": [3, 2], "train_loss": [2, 1]}
+    shown = drawn(curves([0.5, 0.9], monitor="val_accuracy", training=training))
+    assert "train_loss (right)" in shown
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,9 @@ from typing import Any
 
 import click
 
+from trackstop.cli.compare import compare
+from trackstop.cli.promote import promote, rollback
+from trackstop.cli.ui import ui
 from trackstop.errors import TrackstopError
 from trackstop.uris import redact
 
@@ -22,3 +25,9 @@ class _Commands(click.Group):
 @click.version_option(package_name="trackstop")
 def main() -> None:
     """Early stopping for PyTorch, with the best model registered in MLflow."""
+
+
+main.add_command(compare)
+main.add_command(promote)
+main.add_command(rollback)
+main.add_command(ui)

@@ -21,8 +21,7 @@ _BLUE, _GREEN, _AMBER, _RED = "#2272b4", "#1a8a4a", "#f2b134", "#c82d4c"
 _COMPANIONS = ("#8a94a0", "#9a6fc4")
 _SPLIT = re.compile(r"(?i)(?:^|(?<=[\W_]))(?:train(?:ing)?|val(?:id|idation)?|eval|dev)(?=[\W_]|$)")
 _STYLE = {"text.parse_math": False, "font.size": 9, "legend.frameon": False}
-# MLflow stores infinity as the largest float, and an axis cannot span numbers that large.
-_LARGEST = 1e300
+_LARGEST = 1e300  # An axis cannot span more.
 _LOCK = threading.Lock()  # matplotlib is not thread-safe.
 
 
@@ -66,7 +65,7 @@ class Curve:
 def draw_run(curves: RunCurves) -> tuple[str, bytes]:
     """Return the file name and content of a run's figure. Safe to call from several threads."""
     with _figure(8, 4.2) as figure:
-        axes = _axes(figure, (0.09, 0.12, 0.63, 0.79), curves.title)
+        axes = _axes(figure, (0.08, 0.12, 0.59, 0.79), curves.title)
         by_epoch = len(set(curves.epochs)) == len(curves.values)
         x = np.array(curves.epochs if by_epoch else range(len(curves.values)), dtype=float)
         axes.set_xlabel("epoch" if by_epoch else "check")
@@ -78,7 +77,7 @@ def draw_run(curves: RunCurves) -> tuple[str, bytes]:
         _scale(axes, list(lines.values()))
         if len(x):
             _mark(axes, x, curves)
-        _legend(axes)
+        _legend(axes, *_loss_axes(axes, x, curves) if len(lines) == 1 else ())
         content = io.BytesIO()
         figure.savefig(content, format="png", pil_kwargs={"compress_level": 1})
     return "training.png", content.getvalue()
@@ -155,11 +154,23 @@ def _mark(axes: Axes, x: _Series, curves: RunCurves) -> None:
     axes.axvline(x[-1], color=_RED, ls="--", lw=1, label=f"end: {_text(curves.reason, 20)}")
 
 
-def _legend(axes: Axes) -> None:
+def _loss_axes(axes: Axes, x: _Series, curves: RunCurves) -> list[Axes]:
+    """Put a training loss, if there is one, on a scale of its own beside a monitor unlike it."""
+    losses = (name for name in curves.training if "loss" in name.lower() and name != curves.monitor)
+    if (name := min(losses, key=lambda name: "train" not in name, default=None)) is None:
+        return []
+    right, y = axes.twinx(), _finite(curves.training[name])
+    right.spines[["top", "left"]].set_visible(False)
+    right.plot(x, y, color=_COMPANIONS[0], label=f"{_text(name, 16)} (right)")
+    _scale(right, [y])
+    return [right]
+
+
+def _legend(axes: Axes, *twins: Axes) -> None:
     # Given explicitly, a label that starts with an underscore is not dropped.
-    handles = [*axes.lines, *axes.patches]
+    handles = [*axes.lines, *axes.patches, *(line for twin in twins for line in twin.lines)]
     labels = [f" {handle.get_label()}" for handle in handles]
-    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1))
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.06 if twins else 1.01, 1))
 
 
 def _cuts(rates: Sequence[float]) -> NDArray[np.intp]:

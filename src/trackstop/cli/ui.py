@@ -1,0 +1,84 @@
+"""`trackstop ui`."""
+
+import os
+import socket
+from contextlib import suppress
+
+import click
+
+from trackstop.cli import options
+from trackstop.errors import TrackstopError
+from trackstop.uris import redact
+
+_HOST, _PORT = "127.0.0.1", 5000
+
+
+@click.command()
+@click.argument("experiment", required=False)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    help=f"The port on {_HOST}. Default: {_PORT}, or a free one if that is taken.",
+)
+@click.option("--browser/--no-browser", default=True, help="Whether to open a browser.")
+@options.tracking_uri
+def ui(experiment: str | None, port: int | None, browser: bool, tracking_uri: str | None) -> None:
+    """Open MLflow's UI on the runs of EXPERIMENT (default: the latest), best first."""
+    import threading
+    import webbrowser
+
+    from trackstop.cli.rankings import printable
+    from trackstop.tracking.store import connect
+    from trackstop.tracking.ui import is_served, prepare_links
+
+    client = connect(tracking_uri)
+    uri = client.tracking_uri
+    if uri.startswith("databricks"):
+        raise TrackstopError("A Databricks workspace has its own UI: open the experiment there.")
+    links = prepare_links(client, experiment)
+    listener = None if is_served(uri) else _listen(port)
+    root = f"http://{_HOST}:{listener.getsockname()[1]}" if listener else redact(uri).rstrip("/")
+    click.echo(root + links.start)
+    for label, link in links.others.items():
+        click.echo(f"{printable(label)}: {root}{link}", err=True)
+    if browser:
+        # A text browser does not return until it is closed, and needs the server meanwhile.
+        address = [root + links.start]
+        threading.Thread(target=webbrowser.open, args=address, daemon=bool(listener)).start()
+    if listener:
+        click.echo(f"Serving {redact(uri)}. Press Ctrl-C to stop.", err=True)
+        with listener, suppress(KeyboardInterrupt):
+            _serve(uri, listener)
+
+
+def _listen(port: int | None) -> socket.socket:
+    """Take the port at once: a browser that is early then waits instead of failing."""
+    try:
+        return socket.create_server((_HOST, _PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return _listen(0)
+        problem = os.strerror(error.errno or 0)
+        raise TrackstopError(f"Cannot use port {port} ({problem}): leave out --port.") from None
+
+
+def _serve(uri: str, listener: socket.socket) -> None:
+    """Be the one worker that `mlflow ui` would start, so that no process can be left behind."""
+    os.environ.update(
+        # How `mlflow ui` configures a worker; see mlflow.server.constants, whose import is too
+        # late for this, as it sets up the app.
+        _MLFLOW_SERVER_FILE_STORE=uri,
+        _MLFLOW_SERVER_REGISTRY_STORE=os.environ.get("MLFLOW_REGISTRY_URI") or uri,
+        _MLFLOW_SERVER_ARTIFACT_ROOT="mlflow-artifacts:/",
+        _MLFLOW_SERVER_ARTIFACT_DESTINATION=os.environ.get(
+            "MLFLOW_ARTIFACTS_DESTINATION", "./mlartifacts"
+        ),
+        _MLFLOW_SERVER_SERVE_ARTIFACTS="true",
+        _MLFLOW_SGI_NAME="uvicorn",
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    )
+    import uvicorn
+
+    app = "mlflow.server.fastapi_app:app"
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+    uvicorn.Server(config).run([listener])

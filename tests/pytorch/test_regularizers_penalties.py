@@ -473,3 +473,28 @@ def test_no_items_means_no_hooks_and_no_figures():
     optimizer = SGD(model.parameters())
     assert attached([], model, optimizer).metrics() == {}
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_step_equals_autograd(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+            self.optimizer = SGD(self.net.parameters(), 0.1)
+
+        def training_step(self, batch):
+            return data_loss(self.net)
+
+        def configure_optimizers(self):
+            return self.optimizer
+
+    module, twin = Module(), mlp()
+    attached([NET], module, module.optimizer)
+    options = {"accelerator": "cpu", "barebones": True, "default_root_dir": tmp_path}
+    lightning.Trainer(max_epochs=1, accumulate_grad_batches=2, **options).fit(module, range(4))
+    for _ in range(2):
+        plain_step(SGD(twin.parameters(), 0.1), lambda: data_loss(twin) + NET.penalty(twin))
+    torch.testing.assert_close(module.net.state_dict(), twin.state_dict())

@@ -347,6 +347,13 @@ def test_names_ignore_wrappers():
     assert [weight.name for weight in L2(1, include="0.weight").select(model)] == ["0.weight"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_layers_are_selected_like_others():
+    model = nn.Sequential(torch.jit.script(mlp()), nn.Dropout())
+    assert [weight.name for weight in L2(1).select(model)] == ["0.0.weight", "0.3.weight"]
+    assert attached([], model).metrics() == {}
+
+
 def test_a_tied_weight_excluded_under_one_name_is_excluded():
     with pytest.raises(ValueError, match="selects no parameter"):
         L2(1, exclude="1").select(tied())

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
+from torch.jit import ScriptModule  # type: ignore[attr-defined]
 from torch.nn.modules.batchnorm import _NormBase
 
 from trackstop.errors import require
@@ -63,7 +64,9 @@ class Weight(Place):
         """True in torch's normalisation layers, and for the gains of one like `LlamaRMSNorm`."""
         if isinstance(self.layer, _NORMS):
             return True
-        named = _NORM_NAME.search(type(self.layer).__name__) is not None
+        # A scripted layer keeps only the name of its class.
+        kind = getattr(self.layer, "original_name", type(self.layer).__name__)
+        named = _NORM_NAME.search(kind) is not None
         return named and sum(size > 1 for size in self.tensor.shape) <= 1
 
 
@@ -89,7 +92,7 @@ def layers(model: nn.Module) -> list[Place]:
 
     def walk(name: str, above: tuple[nn.Module, ...], module: nn.Module) -> Iterator[Place]:
         path = (*above, module)
-        if (inner := unwrap(module)) is not module:
+        if not isinstance(module, ScriptModule) and (inner := unwrap(module)) is not module:
             yield from walk(name, path, inner)
             return
         yield Place(name, path)

@@ -1,0 +1,96 @@
+"""Learning a model's inputs from the calls that the user's own loop makes."""
+
+from collections import OrderedDict
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from trackstop.pytorch.packaging.call import Call, capture
+from trackstop.pytorch.packaging.replica import served
+
+# Handles count from 0. One fixed key lets compiled code be reused from run to run.
+_KEY = -1
+
+
+class Observer:
+    """A forward pre-hook that copies the first training call and the first validation call.
+
+    Attributes:
+        training: The first call with gradients in training mode.
+        validation: The first other call.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.training: Call | None = None
+        self.validation: Call | None = None
+        self._traced_training: Any = None
+        self._traced_validation: Any = None
+        self._forward = served(model).forward
+        # Inside wrappers that validation often bypasses, but outside a compiled one.
+        wrappers = DataParallel | DistributedDataParallel | torch.optim.swa_utils.AveragedModel
+        while isinstance(model, wrappers):
+            model = model.module
+        self._tables: list[Any] = [model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs]
+        self._key = min([_KEY + 1, *model._forward_pre_hooks]) - 1
+        for table, entry in zip(self._tables, (self._hook, True), strict=True):
+            table[self._key] = entry
+            table.move_to_end(self._key, last=False)  # Before hooks that rewrite the arguments.
+            table.__reduce_ex__ = partial(_reduce_without_observers, table)
+
+    def latest(self) -> Call | None:
+        """The validation call, or failing that the training call."""
+        if self.validation is None and self._traced_validation is not None:
+            self.validation = self._copy(*self._traced_validation)
+        if self.training is None and self._traced_training is not None:
+            self.training = self._copy(*self._traced_training)
+        return self.validation or self.training
+
+    def close(self) -> None:
+        """Remove the hook."""
+        self.latest()
+        self._traced_training = self._traced_validation = None
+        while self._tables:
+            table = self._tables.pop()
+            table.pop(self._key, None)
+            if all(key > _KEY for key in table):
+                vars(table).pop("__reduce_ex__", None)
+
+    def _hook(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            # A bare assignment adds no guard and breaks no graph; `latest` makes the copy.
+            if torch.is_grad_enabled():
+                self._traced_training = (args, kwargs)
+            else:
+                self._traced_validation = (args, kwargs)
+        elif self.validation is None:
+            if not (module.training and torch.is_grad_enabled()):
+                self.validation = self._copy(args, kwargs)
+            elif self.training is None:
+                self.training = self._copy(args, kwargs)
+
+    def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        # Under export, tracing or vmap the tensors are stand-ins; a later call will do.
+        with suppress(Exception), torch.inference_mode(False):
+            if not torch.jit.is_tracing():
+                call = capture(self._forward, args, kwargs)
+                for tensor in call.tensors.values():
+                    tensor.view(-1)[:0].to(torch.bool).numpy()
+                return call
+        return None
+
+
+def _reduce_without_observers(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    """Keep the hook out of the user's own `copy.deepcopy(model)` and `torch.save(model)`."""
+    return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] > _KEY])
+
+
+# Called from a compiled wrapper, the hook would be compiled as a frame of its own.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    Observer._hook.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)

@@ -1,0 +1,92 @@
+"""Completing a packaged model's folder into an MLflow model."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import numpy as np
+import yaml
+from mlflow.models import Model, ModelSignature
+from mlflow.models.utils import _save_example
+from mlflow.types import Schema, TensorSpec
+
+from trackstop.errors import TrackstopError
+
+_VERSION = 1
+
+
+def write_mlmodel(folder: str | os.PathLike[str], *, model_id: str, run_id: str) -> None:
+    """Add MLmodel and the environment files to `folder`, replacing any from an earlier call.
+
+    Raises:
+        TrackstopError: A newer trackstop wrote the folder.
+    """
+    folder = Path(folder)
+    manifest = json.loads((folder / "data" / "manifest.json").read_text(encoding="utf-8"))
+    if manifest["version"] > _VERSION:
+        raise TrackstopError(
+            f"The model in {folder} was packaged by a newer trackstop. Upgrade, then sync again."
+        )
+    _write_environment(folder, manifest)
+    signature = ModelSignature(
+        _schema(manifest["inputs"], named=manifest["named_inputs"]),
+        _schema(manifest["outputs"], named=manifest["outputs"][0]["name"] != ""),
+    )
+    model = Model(run_id=run_id, model_id=model_id, signature=signature, flavors=_flavors(manifest))
+    stored = [path for part in ("code", "data") for path in (folder / part).rglob("*")]
+    model.model_size_bytes = sum(path.stat().st_size for path in stored if path.is_file())
+    if (example := folder / "data" / "example.npz").exists():
+        with np.load(example) as file:
+            arrays = {spec["name"]: file[f"arr_{i}"] for i, spec in enumerate(manifest["inputs"])}
+            _save_example(model, arrays if manifest["named_inputs"] else file["arr_0"], str(folder))
+    model.save(str(folder / "MLmodel"))
+
+
+def _schema(specs: list[dict[str, Any]], *, named: bool) -> Schema:
+    return Schema(
+        [
+            TensorSpec(np.dtype(spec["dtype"]), spec["shape"], spec["name"] if named else None)
+            for spec in specs
+        ]
+    )
+
+
+def _flavors(manifest: dict[str, Any]) -> dict[str, Any]:
+    pyfunc = {
+        "loader_module": manifest["loader"],
+        "code": "code",
+        "data": "data",
+        "config": {"device": "cpu"},
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        "python_version": manifest["python"],
+    }
+    # Without code, a graph also loads where MLflow is told to run none.
+    code = "code" if manifest["format"] == "code" else None
+    pytorch = {"model_data": "data", "pytorch_version": manifest["torch"], "code": code}
+    return {"python_function": pyfunc, "pytorch": pytorch}
+
+
+def _write_environment(folder: Path, manifest: dict[str, Any]) -> None:
+    requirements = manifest["requirements"]
+    if not any(re.match(r"mlflow(?![\w.\-])", line, re.IGNORECASE) for line in requirements):
+        requirements = [f"mlflow=={mlflow.__version__}", *requirements]
+    python_env = {
+        "python": manifest["python"],
+        "build_dependencies": ["pip", "setuptools", "wheel"],
+        "dependencies": ["-r requirements.txt"],
+    }
+    conda = {
+        "name": "mlflow-env",
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={manifest['python']}", "pip", {"pip": requirements}],
+    }
+    texts = {
+        "requirements.txt": "".join(f"{line}\n" for line in requirements),
+        "python_env.yaml": yaml.safe_dump(python_env),
+        "conda.yaml": yaml.safe_dump(conda),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")

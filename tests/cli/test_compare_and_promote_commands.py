@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import os
+import socket
 
 import pytest
 from click.testing import CliRunner
@@ -84,3 +86,16 @@ def test_exit_codes_tell_promoted_unchanged_and_error_apart(shelf):
     assert [(command, trackstop(*command).exit_code) for command, _ in commands] == commands
     outcome = json.loads(trackstop("rollback", shelf.name, "--json").stdout)
     assert (outcome["promoted"], outcome["version"], outcome["previous"]) == (True, 1, 2)
+
+
+def test_a_server_that_is_down_is_an_error_without_the_password(monkeypatch):
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", raising=False)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        uri = f"http://ann:hunter2@127.0.0.1:{deaf.getsockname()[1]}"
+        result = trackstop("promote", "model", "--tracking-uri", uri)
+    assert result.exit_code == 1
+    assert "The request to MLflow failed" in result.stderr
+    assert "hunter2" not in result.output
+    assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in os.environ

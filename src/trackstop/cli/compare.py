@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from trackstop.cli import options
+from trackstop.cli.retries import few_retries
 
 
 @click.command()
@@ -26,6 +27,7 @@ from trackstop.cli import options
     help="Overlay the curves of the ten best runs. Default file: compare.png.",
 )
 @options.tracking_uri
+@few_retries()
 def compare(
     experiment: str | None,
     top: int | None,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trackstop.cli import options
+from trackstop.cli.retries import few_retries
 
 if TYPE_CHECKING:
     from trackstop.tracking.promote import Promotion
@@ -26,6 +27,7 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Only say what would hap
 @_dry_run
 @options.as_json
 @options.tracking_uri
+@few_retries()
 def promote(as_json: bool, **arguments: Any) -> None:
     """Give an alias to the best version of the model NAME, if it beats the holder."""
     from trackstop.tracking.promote import promote
@@ -39,6 +41,7 @@ def promote(as_json: bool, **arguments: Any) -> None:
 @_dry_run
 @options.as_json
 @options.tracking_uri
+@few_retries()
 def rollback(as_json: bool, **arguments: Any) -> None:
     """Give an alias of the model NAME back to its previous holder."""
     from trackstop.tracking.promote import rollback

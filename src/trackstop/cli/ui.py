@@ -2,11 +2,13 @@
 
 import os
 import socket
+import warnings
 from contextlib import suppress
 
 import click
 
 from trackstop.cli import options
+from trackstop.cli.retries import few_retries
 from trackstop.errors import TrackstopError
 from trackstop.uris import redact
 
@@ -22,6 +24,7 @@ _HOST, _PORT = "127.0.0.1", 5000
 )
 @click.option("--browser/--no-browser", default=True, help="Whether to open a browser.")
 @options.tracking_uri
+@few_retries()
 def ui(experiment: str | None, port: int | None, browser: bool, tracking_uri: str | None) -> None:
     """Open MLflow's UI on the runs of EXPERIMENT (default: the latest), best first."""
     import threading
@@ -79,6 +82,8 @@ def _serve(uri: str, listener: socket.socket) -> None:
     )
     import uvicorn
 
+    # MLflow's use of its web framework is nothing that the user can act on.
+    warnings.filterwarnings("ignore", module=r"mlflow\.server\.")
     app = "mlflow.server.fastapi_app:app"
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])

@@ -19,6 +19,7 @@ from trackstop.tracking.ranking import Entry, differing_params, rank_runs
 _VIEW = "trackstop"
 _MAX_VIEW = 5000  # MLflow's limit for an experiment's tag.
 _MAX_PARAMS = 12
+_WIDTHS = {f"tags.`{names.STOP_REASON}`": 160}
 # Columns can only be chosen by a saved view, whose format is not public, and which the UI ignores
 # if the link gives an order too. So the view is opened only where it is known to work.
 _VIEW_RELEASES = ("3.18.", "3.19.")
@@ -83,20 +84,21 @@ def _order(basis: Basis, *, alone: bool) -> dict[str, object]:
 
 
 def _view(basis: Basis, entries: list[Entry], order: dict[str, object]) -> str:
-    columns = [
+    outcome = [
         f"metrics.`{names.best_key(basis.monitor)}`",
         "metrics.`best_epoch`",
         f"tags.`{names.STOP_REASON}`",
-        "attributes.`Models`",
-        *(f"params.`{key}`" for key in differing_params(entries)[:_MAX_PARAMS]),
     ]
+    params = [f"params.`{key}`" for key in differing_params(entries)[:_MAX_PARAMS]]
     while True:
-        state = json.dumps({**order, "selectedColumns": columns})
+        columns = ["attributes.`Run Name`", *outcome, *params, "attributes.`Models`"]
+        layout = {"selectedColumns": columns, "columnOrder": columns, "columnWidths": _WIDTHS}
+        state = json.dumps(order | layout)
         now = int(time.time() * 1000)
         view = json.dumps({"name": "Best first", "createdAt": now, "state": state})
-        if len(view) <= _MAX_VIEW or not columns:
+        if len(view) <= _MAX_VIEW or not params:
             return view
-        columns.pop()
+        params.pop()
 
 
 def _release(uri: str) -> str:

@@ -57,7 +57,9 @@ class Call:
             [k, item] for k, item in entries if item == {"tensor": k} and is_parameter_name(k)
         ]
         args = [{"tensor": name} for name in self.tensors if name not in dict(keywords)]
-        return Call({"tuple": [{"tuple": args}, {"dict": keywords}]}, self.tensors)
+        order = [item["tensor"] for item in (*args, *dict(keywords).values())]
+        template = {"tuple": [{"tuple": args}, {"dict": keywords}]}
+        return Call(template, {name: self.tensors[name] for name in order})
 
     def takes_one_array(self) -> bool:
         """Whether the only input is a positional one, which needs no name."""

@@ -1,23 +1,20 @@
 """The pt2 format: a graph from `torch.export`, which needs none of the user's code."""
 
-from collections.abc import Iterator
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shape_config
 
-from trackstop.pytorch.packaging import loader
+from trackstop.pytorch.packaging import guards, loader
 from trackstop.pytorch.packaging.call import Call, is_parameter_name
 from trackstop.pytorch.packaging.reference import Unfit, require_same
-from trackstop.pytorch.packaging.sizes import Axes, Survey
+from trackstop.pytorch.packaging.sizes import Survey
 from trackstop.pytorch.packaging.trial import attempt, brief, undone
 
 _BUILT_IN = {"aten", "prims", "higher_order", "export", "quantized", "profiler"}
-_SWEEP = [*range(1, 34), *(2**power + step for power in range(6, 17) for step in (0, 1))]
-_MAX_ELEMENTS = 2**22  # Of an input tried only because the graph refuses it.
-_MAX_TRIES = 6
 
 
 def write_graph(survey: Survey, data: Path) -> None:
@@ -27,21 +24,15 @@ def write_graph(survey: Survey, data: Path) -> None:
         Unfit: Export failed, or the graph would need another library.
     """
     flat = survey.call.flat()
-    args, kwargs = loader.fill(flat.template, {k: t.clone() for k, t in flat.tensors.items()})
-    inputs = dict(zip([k for k in flat.tensors if k not in kwargs], args, strict=True)) | kwargs
-    sizes = torch.export.ShapesCollection()
-    for name, tensor in inputs.items():
-        free = [dim for axes in survey.free for owner, dim in axes if owner == name]
-        sizes[tensor] = dict.fromkeys(free, torch.export.Dim.AUTO)
     try:
-        with torch.no_grad(), undone(survey.model):
-            facade = _facade(survey.model, survey.call, list(inputs))
-            program = torch.export.export(facade, args, kwargs, dynamic_shapes=sizes, strict=False)
+        program = _export(survey, flat.using({k: t.clone() for k, t in flat.tensors.items()}))
         _tidy(program)
+        guards.allow_size_one(program, flat.tensors, survey)
         # The archive keeps the example, and without one the loaded graph checks no guard.
-        zeros = {name: tensor.new_zeros(()).expand(tensor.shape) for name, tensor in inputs.items()}
+        zeros = {name: t.new_zeros(()).expand(t.shape) for name, t in flat.tensors.items()}
         program.example_inputs = loader.fill(flat.template, zeros)
-        torch.export.save(program, data / "model.pt2")
+        with (data / "model.pt2").open("wb") as file:  # Through Python, a full disk is an OSError.
+            torch.export.save(program, file)
     except (Unfit, OSError):
         raise
     except Exception as error:
@@ -60,15 +51,34 @@ def verify_graph(survey: Survey, data: Path) -> None:
         served = loader.Model(data)
     except Exception as error:
         raise Unfit(f"the exported graph does not load ({brief(error)})") from error
+    inputs = survey.call.flat().tensors
     suspects = (
         survey.probe(axes, size)
         for axes in survey.free
-        for size in _refused_sizes(served.module, survey, axes)
+        for size in guards.refused_sizes(served.module, inputs, survey, axes)
     )
     for probes in (survey.probes, filter(None, suspects)):
         for probe in probes:
             actual = attempt(served.run, served.module, probe.inputs)
+            if isinstance(actual, str) and "Guard failed: " in actual:
+                condition = actual.partition("Guard failed: ")[2]
+                raise Unfit(
+                    f"the model takes sizes that its graph, which needs {condition}, would not"
+                )
             require_same("the exported graph", actual, probe)
+
+
+def _export(survey: Survey, flat: Call) -> torch.export.ExportedProgram:
+    sizes = tuple(
+        {dim: torch.export.Dim.AUTO for axes in survey.free for owner, dim in axes if owner == name}
+        for name in flat.tensors
+    )
+    facade = _facade(survey.model, survey.call, list(flat.tensors))
+    args, kwargs = loader.fill(flat.template, flat.tensors)
+    # Otherwise a graph refuses each image that some layer reduces to one pixel, or all the others.
+    oblivious = shape_config.patch(backed_size_oblivious=True)
+    with torch.no_grad(), undone(survey.model), oblivious:
+        return torch.export.export(facade, args, kwargs, dynamic_shapes=sizes, strict=False)
 
 
 def _facade(model: nn.Module, call: Call, names: list[str]) -> nn.Module:
@@ -96,24 +106,3 @@ def _tidy(program: torch.export.ExportedProgram) -> None:
     for name, constant in program.constants.items():
         if isinstance(constant, torch.Tensor):  # A view would bring its whole storage.
             program.constants[name] = constant.detach().clone()
-
-
-def _refused_sizes(graph: Any, survey: Survey, axes: Axes) -> Iterator[int]:
-    """Sizes at which the graph's guards start to fail, as they do behind a branch on a size."""
-    flat = survey.call.flat()
-    refused: list[int] = []
-    previous = True
-    for size in _SWEEP:
-        shells = {}
-        for name, tensor in flat.tensors.items():
-            shape = [size if (name, dim) in axes else n for dim, n in enumerate(tensor.shape)]
-            shells[name] = torch.empty(shape, dtype=tensor.dtype, device="meta")
-        args, kwargs = loader.fill(flat.template, shells)
-        try:
-            graph._guards_fn.forward(*args, *kwargs.values())
-            previous = True
-        except AssertionError:
-            if sum(shell.numel() for shell in shells.values()) <= _MAX_ELEMENTS:
-                refused.append(size)
-    del previous
-    yield from refused[:: max(1, len(refused) // _MAX_TRIES)]

@@ -68,6 +68,12 @@ def survey(model: nn.Module, call: Call, outputs: Tensors) -> Survey:
         if axis not in taken:
             groups = _companions(found.call.tensors, axis, taken)
             taken.update(next((axes for axes in groups if _explore(found, axes)), ()))
+    if len(found.free) > 1:
+        least = found.call.tensors
+        for axes in found.free:
+            least = resized(least, axes, 1)
+        if not isinstance(answer := outcome(model, found.call.using(least)), str):
+            found.probes.append(Probe(least, answer))
     return found
 
 

@@ -32,7 +32,8 @@ def undone(model: nn.Module) -> Iterator[None]:
             vars(module).update(attributes)
             module._buffers.update(registered)
         for buffer, before in buffers:
-            buffer.detach().copy_(before)
+            if not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
 
 
 def attempt(run: Callable[[Tensors], Tensors], model: nn.Module, inputs: Tensors) -> Tensors | str:

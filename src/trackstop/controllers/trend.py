@@ -10,7 +10,7 @@ from trackstop.controllers.protocol import Observation
 from trackstop.errors import require_choice, require_number
 from trackstop.events import Event, Stopped
 
-_DEVIATIONS = 5
+_DEVIATIONS = 4
 _NON_FINITE_IN_A_ROW = 5
 _LARGEST = 1e300  # Leaves room for the sums of a fit.
 
@@ -70,7 +70,7 @@ class _Progress(NamedTuple):
         value = max(-_LARGEST, min(value, _LARGEST))
         improved = beats(value, old.best, "min")
         return new._replace(
-            line=tuple(_Line(*old.line).add(value, memory=max(5, new.checks / 15))),
+            line=tuple(_Line(*old.line).add(value, memory=max(4, new.checks / 20))),
             first=value if old.first is None else old.first,
             best=value if improved else old.best,
             misses=0 if improved else old.misses + 1,
@@ -83,7 +83,7 @@ class TrendStopping:
     """Stop when training half as long again promises less than `min_gain` of the gain so far.
 
     The promise is optimistic: the slope of a line through the recent checks, carried forward,
-    plus five deviations from that line. The gain so far runs from the first check to the best.
+    plus four deviations from that line. The gain so far runs from the first check to the best.
     Neither depends on the metric's scale, offset or sign.
 
     The rule waits for ``5 / sqrt(min_gain)`` checks. A curve too flat or noisy to forecast ends
@@ -97,7 +97,7 @@ class TrendStopping:
 
     >>> from trackstop import replay
     >>> replay([1 + 1 / n for n in range(1, 1000)], TrendStopping()).checks
-    35
+    28
     """
 
     min_gain: float = 0.1

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
-from torch.jit import ScriptModule  # type: ignore[attr-defined]
+from torch.jit import ScriptModule
 from torch.nn.modules.batchnorm import _NormBase
 
 from trackstop.errors import require

@@ -27,17 +27,25 @@ MIN_GAINS = (1, 0.7, 0.5, 0.35, 0.25, 0.18, 0.14, 0.1, 0.07, 0.05, 0.035, 0.02, 
 SWEEP_SIZE = 30
 
 
-def read_groups(folder, tuning=False):
+def read_groups(folder, tuning, keep_lines):
     """Curves by (source, task, metric), turned so that lower is better."""
     groups = defaultdict(list)
     for file in sorted([*folder.glob("*.jsonl"), *folder.glob("curves/*.jsonl")]):
         for row in map(json.loads, file.read_text(encoding="utf-8").splitlines()):
             curve = np.array(row["valid"], float) * (1 if row["mode"] == "min" else -1)
-            if (row["task"] in TUNING_TASKS) == tuning and np.isfinite(curve).any():
+            if is_a_line(curve) and not keep_lines:
+                print(f"Left out, as a straight line is no measurement: {row.get('id')}\n")
+            elif (row["task"] in TUNING_TASKS) == tuning and np.isfinite(curve).any():
                 groups[row["source"], row["task"], row["metric"]].append(curve)
     if not groups:
         raise SystemExit(f"{folder} holds no curves to judge.")
     return groups
+
+
+def is_a_line(curve):
+    """Whether every step is the same fall, as when a log's progress counter was parsed."""
+    steps = np.diff(curve)
+    return len(steps) > 1 and steps[0] < 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
 
 
 def first(curve):
@@ -195,8 +203,9 @@ def main():
     parser.add_argument("rule", choices=["trend", "prune"])
     parser.add_argument("--sweeps", type=int, default=40, help="sweeps drawn for each metric")
     parser.add_argument("--tuning", action="store_true", help="use the tuning tasks instead")
+    parser.add_argument("--keep-lines", action="store_true", help="keep exactly straight curves")
     options = parser.parse_args()
-    groups = read_groups(options.data, options.tuning)
+    groups = read_groups(options.data, options.tuning, options.keep_lines)
     if options.rule == "trend":
         judge_trend(groups)
     else:

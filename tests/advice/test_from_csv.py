@@ -25,6 +25,7 @@ SPELLINGS = {
     "sorted by value": "epoch,val_loss\n10,0.25\n9,1.5\n",
     "repeated header": "epoch,val_loss\n0,1.5\nepoch,val_loss\n1,0.25\nsaved on Monday\n",
     "two checks an epoch": "epoch,val_loss\n0,1.5\n0,0.25\n",
+    "grouped steps": "step;val_loss\n500;1,5\n1.000;0,25\n",
     "exact name first": "Val_Loss,val_loss\n9,1.5\n9,0.25\n",
 }
 

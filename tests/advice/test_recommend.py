@@ -51,8 +51,9 @@ def test_a_sweep_is_offered_pruning():
 
 def test_runs_that_learn_nothing_do_not_sway_the_advice():
     idle = [2.0] * 30 + [1.9999]
-    advice = advice_on(DIP, idle, [math.nan] * 9)
-    assert (advice.runs, advice.recommended.rule) == (2, "EarlyStopping(5)")
+    diverged = [1e6] * 30 + [1e3]
+    advice = advice_on(DIP, idle, diverged, [math.nan] * 9)
+    assert (advice.runs, advice.recommended.rule) == (3, "EarlyStopping(5)")
     assert "no finite value: 1" in advice.notes[-1]
 
 

@@ -138,6 +138,8 @@ def _in_order(table: _Table, lines: list[int], decimal: str | None) -> list[int]
                 f"line {stray} has {cells[stray]!r:.60} as its {name}, so it may be no check. "
                 "Number that row, or remove it."
             )
+        if any(_ascends([number(cell, mark) for cell in cells.values()]) for mark in ".,"):
+            break
         counts = dict(
             zip(lines, read_numbers(cells, decimal, table.usual_mark(cells)), strict=True)
         )
@@ -149,5 +151,8 @@ def _in_order(table: _Table, lines: list[int], decimal: str | None) -> list[int]
                     f"line {line}: {name} goes back from {cells[before]} to {cells[line]}, so "
                     "the file seems to hold several runs. Give each run a file of its own."
                 )
-        break
     return lines
+
+
+def _ascends(counts: Sequence[float | None]) -> bool:
+    return all(a is not None and b is not None and a <= b for a, b in pairwise(counts))

@@ -23,7 +23,8 @@ _FEWEST_FOR_A_SWEEP = 3
 class Verdict:
     """One rule on all of the curves.
 
-    A share is of the improvement: from the runs' median first value to the best of all.
+    A share is of the gain: from the runs' median first value to the best of all. Values worse
+    than that median count as equal to it.
 
     Attributes:
         rule: What to pass as `stop`.
@@ -68,15 +69,17 @@ def _candidates(runs: int, longest: int) -> Iterator[tuple[str, float, list[Stop
 def _verdict(recording: Recording, text: str, setting: float, rules: list[StopRule]) -> Verdict:
     curves, sign = recording.curves, 1 if recording.mode == "min" else -1
     spent = _spend(curves, recording.mode, rules)
-    # Lower is better from here on. A run stopped before any finite value keeps its first one.
-    firsts = [sign * curve.finite[0] for curve in curves]
-    bests = [min(sign * value for value in curve.finite) for curve in curves]
-    kept = [
-        min((sign * value for value in curve.values[:n] if math.isfinite(value)), default=first)
-        for curve, n, first in zip(curves, spent, firsts, strict=True)
-    ]
-    missed = statistics.fmean(k - best for k, best in zip(kept, bests, strict=True))
-    span = statistics.median(firsts) - min(bests) or max(firsts) - min(bests) or 1
+    # Lower is better from here on. Values are capped at the usual start, or the ups and downs of
+    # one diverged run would outweigh all that the others gain.
+    start = statistics.median(sign * curve.finite[0] for curve in curves)
+
+    def best(values: Sequence[float]) -> float:
+        return min([start, *(sign * value for value in values if math.isfinite(value))])
+
+    bests = [best(curve.values) for curve in curves]
+    kept = [best(curve.values[:n]) for curve, n in zip(curves, spent, strict=True)]
+    missed = statistics.fmean(kept) - statistics.fmean(bests)
+    span = start - min(bests) or 1
     return Verdict(
         rule=text,
         family=type(rules[-1]).__name__,

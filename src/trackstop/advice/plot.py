@@ -46,7 +46,7 @@ def _panel(axes: Axes, advice: Advice, field: str) -> None:
     if pick := (sweep and advice.recommended_for_sweep) or advice.recommended:
         axes.plot(*points[pick], "k*", markersize=16, fillstyle="none", label=pick.rule)
     axes.axhline(100 * advice.tolerance, color="grey", linestyle=":", label="tolerance")
-    axes.set(xlabel="checks spent (% of those recorded)", ylabel="improvement missed (%)")
+    axes.set(xlabel="checks spent (% of those recorded)", ylabel="gain missed (%)")
     axes.margins(0.08)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8)

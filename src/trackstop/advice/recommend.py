@@ -19,7 +19,7 @@ class Advice:
         mode: Its direction.
         runs: The runs replayed.
         checks: The checks that they recorded.
-        tolerance: The share of the improvement that a recommended rule may miss.
+        tolerance: The share of the gain that a recommended rule may miss.
         rules: The verdict on each rule.
         recommended: The cheapest rule that serves every run, if one is within the tolerance.
         recommended_for_sweep: A pruning rule that is cheaper still, and keeps the best run.

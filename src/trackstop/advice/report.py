@@ -29,6 +29,7 @@ def _table(advice: Advice) -> Table:
         *(Column(title, justify="right", no_wrap=True) for title in shown),
         box=box.SIMPLE_HEAD,
         show_edge=False,
+        pad_edge=False,
         collapse_padding=True,
     )
     for verdict in advice.rules:

@@ -20,11 +20,12 @@ _EXPORTS = {
     "pytorch.regularizers": ["L1", "L2", "Dropout", "ElasticNet", "MaxNorm"],
     "register": ["Register"],
     "result": ["Result"],
-    "run": ["Run", "track"],
+    "run": ["Run"],
+    "tracked": ["track"],
     "shipping.sync": ["sync"],
     "tracking.compare": ["compare"],
     "tracking.promote": ["promote", "rollback"],
-    "weights": ["load_weights"],
+    "loading": ["load_weights"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

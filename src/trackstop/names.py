@@ -23,13 +23,17 @@ NOT_REGISTERED = "trackstop.not_registered"
 RESUME_KEY = "trackstop.resume_key"
 RESUMES = "trackstop.resumes"
 CHANGED = "trackstop.changed."
+EPOCHS = "trackstop.epochs"
 REFUSED = "trackstop.refused"
 
 # Artifacts of a run.
 CHECKPOINT = "checkpoint/best.safetensors"
+NOTES = "trackstop"
 
+# Endings from which a run can be resumed.
+CUT_SHORT = ("error", "interrupted", "killed")
 # Endings after which a run's model is neither registered nor promoted.
-INELIGIBLE = ("error", "interrupted", "killed", "pruned")
+INELIGIBLE = (*CUT_SHORT, "pruned")
 
 _MAX_KEY = 250
 _KEY = re.compile(r"[/\w.\- :]+")

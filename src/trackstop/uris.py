@@ -35,6 +35,12 @@ def resolve_uri(given: str | os.PathLike[str] | None = None) -> str:
     return sqlite_uri(Path("mlflow.db"))
 
 
+def with_credentials(stored: str | None) -> str:
+    """The configured URI if it is `stored` with its credentials, or if nothing is stored."""
+    configured = resolve_uri()
+    return configured if stored is None or stored == redact(configured) else stored
+
+
 def sqlite_uri(file: Path) -> str:
     """The URI of an SQLite database."""
     return _SQLITE + re.sub(r"[%?]", lambda match: quote(match[0]), file.absolute().as_posix())

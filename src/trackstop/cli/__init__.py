@@ -7,6 +7,7 @@ import click
 from trackstop.cli.compare import compare
 from trackstop.cli.promote import promote, rollback
 from trackstop.cli.replay import replay
+from trackstop.cli.sync import sync
 from trackstop.cli.ui import ui
 from trackstop.errors import TrackstopError
 from trackstop.uris import redact
@@ -32,4 +33,5 @@ main.add_command(compare)
 main.add_command(promote)
 main.add_command(replay)
 main.add_command(rollback)
+main.add_command(sync)
 main.add_command(ui)

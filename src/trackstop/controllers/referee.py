@@ -51,14 +51,13 @@ class Standing:
     best: Best | None = None
     counter: int = 0
     stopped: Stopped | None = None
+    is_best: bool = False
 
     @property
     def decision(self) -> Decision:
         """The verdict on the latest check. Once a rule has fired, it stays a stop."""
-        is_best = self.best is not None and self.best.index == self.checks - 1
-        if self.stopped is None:
-            return Decision(False, is_best, self.counter)
-        return Decision(True, is_best, self.counter, self.stopped.reason, self.stopped.message)
+        why = (self.stopped.reason, self.stopped.message) if self.stopped else (None, None)
+        return Decision(self.stopped is not None, self.is_best, self.counter, *why)
 
 
 @dataclass(frozen=True)
@@ -97,24 +96,33 @@ class Referee:
         epoch: int,
         *,
         rates: tuple[float, ...] = (),
+        verdict: Sequence[Event] = (),
         **context: Any,
     ) -> tuple[Standing, list[Event], list[Cut]]:
-        """Judge one check. `context` holds the optional fields of an `Observation`."""
+        """Judge one check.
+
+        `verdict` holds the events of a rule that was stepped elsewhere, and `context` the optional
+        fields of an `Observation`.
+        """
         index = before.checks
         seen = Observation(index, epoch, metrics, self.monitor, self.mode, self.ties, **context)
         value = seen.value
-        after: Standing = replace(before, checks=index + 1)
+        after: Standing = replace(before, checks=index + 1, is_best=False)
         events: list[Event] = []
         cuts: list[Cut] = []
         if index >= self.ignore_first:
-            after, events, cuts = self._judge(after, seen)
+            after, events, cuts = self._judge(after, seen, verdict)
         best = after.best
         so_far = (best.value, best.epoch, best.metrics) if best else (None, None, {})
         checked = Checked(index, epoch, value, metrics, rates, after.counter, *so_far)
         return after, [checked, *events], cuts
 
-    def _judge(self, old: Standing, seen: Observation) -> tuple[Standing, list[Event], list[Cut]]:
+    def _judge(
+        self, old: Standing, seen: Observation, verdict: Sequence[Event]
+    ) -> tuple[Standing, list[Event], list[Cut]]:
         rules, events, stops = step_all(self.rules, old.rules, seen)
+        events += [event for event in verdict if not isinstance(event, Stopped)]
+        stops += [event for event in verdict if isinstance(event, Stopped)]
         plateaus = [p.step(s, seen) for p, s in zip(self.plateaus, old.plateaus, strict=True)]
         best, previous = old.best, old.best.value if old.best else None
         _, misses = count(_ANY_GAIN, (previous, old.counter), seen.value, self.mode, self.ties)
@@ -130,7 +138,9 @@ class Referee:
             if not math.isfinite(seen.value):
                 stopped = Stopped("non_finite", f"{self.monitor} is {seen.value}.")
             events.append(stopped)
-        after = Standing(rules, [s for s, _ in plateaus], old.checks, best, counter, stopped)
+        after = Standing(
+            rules, [s for s, _ in plateaus], old.checks, best, counter, stopped, not misses
+        )
         return after, events, [cut for _, cut in plateaus if cut]
 
     def ending(self, standing: Standing) -> Stopped:

@@ -1,0 +1,95 @@
+"""Agreement between the ranks of `torch.distributed`. A lone process is a world of one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trackstop.errors import require_number
+
+T = TypeVar("T")
+
+# The others wait while rank 0 packages and uploads. A rank that dies is noticed at once.
+_LONGEST_WAIT = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A rank's mean over `weight` samples, for `check` when the ranks' shards differ in size."""
+
+    value: Any
+    weight: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", float(self.weight))
+        require_number("weight", self.weight, 0)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+
+class Ranks:
+    """This process's place among the ranks, with a gloo group of its own for small messages."""
+
+    def __init__(self, distributed: bool) -> None:
+        joined = distributed and dist.is_available() and dist.is_initialized()
+        self.world = dist.get_world_size() if joined else 1
+        self.rank = dist.get_rank() if joined else 0
+        self.lead = self.rank == 0
+        self._group: Any = None
+        if self.world > 1:
+            self._group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+
+    def gather(self, mine: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        everyone = [mine] * self.world
+        if self.world > 1:
+            dist.all_gather_object(everyone, mine, group=self._group)
+        return everyone
+
+    def from_lead(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 alone; every rank gets its result, or raises its error."""
+        if self.world == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.lead:
+            try:
+                outcome[0] = work()
+            except Exception as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def copy_from_lead(self, values: Iterable[Any]) -> None:
+        """Give each tensor, in place, the content that it has on rank 0."""
+        for tensor in values if self.world > 1 else ():
+            if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+                content = tensor.cpu().contiguous()
+                dist.broadcast(content.reshape(-1).view(torch.uint8), src=0, group=self._group)
+                tensor.copy_(content)
+
+    def close(self) -> None:
+        """Leave the group, so that a rank which waits for this one fails instead of hanging."""
+        group, self._group = self._group, None
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+
+def average(shares: Sequence[Mapping[str, tuple[float, float]]]) -> dict[str, float]:
+    """Each key's weighted mean over the ranks that gave it, from pairs of value and weight."""
+    means = {}
+    for key in dict.fromkeys(key for share in shares for key in share):
+        pairs = [share[key] for share in shares if key in share and share[key][1] > 0]
+        if len({value for value, _ in pairs}) == 1:  # Rounding must not change an agreed value.
+            means[key] = pairs[0][0]
+        elif total := sum(weight for _, weight in pairs):
+            means[key] = sum(value * weight for value, weight in pairs) / total
+        else:
+            means[key] = float("nan")
+    return means

@@ -1,0 +1,56 @@
+"""Reading a model's weights under their plain names, and putting them back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trackstop.errors import TrackstopError
+from trackstop.pytorch.statefile import Shard
+from trackstop.pytorch.unwrap import plain_key, unwrap
+
+
+def weights_of(model: torch.nn.Module) -> dict[str, Any]:
+    """The live state of `model`, named as if it were neither compiled nor wrapped."""
+    return {plain_key(key): value for key, value in unwrap(model).state_dict().items()}
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whether each rank holds only a piece of the weights, as under FSDP2."""
+    return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
+
+
+def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """Undo `weights_of`, in place. A sharded model takes its own shards or whole tensors."""
+    module = unwrap(model)
+    state = module.state_dict()  # It carries the version numbers that some layers load by.
+    keys = {plain_key(key): key for key in state}
+    if keys.keys() != weights.keys():
+        raise TrackstopError(
+            "The stored weights do not fit this model: build it as it was trained. Only stored: "
+            f"{sorted(weights.keys() - keys.keys())[:5]}; only in the model: "
+            f"{sorted(keys.keys() - weights.keys())[:5]}."
+        )
+    for plain, key in keys.items():
+        state[key] = like(weights[plain], state[key], plain)
+    module.load_state_dict(state)
+
+
+def like(stored: Any, live: Any, name: str) -> Any:
+    """`stored` in the form of `live`, which may be a distributed tensor."""
+    sized = isinstance(live, torch.Tensor) and not torch.nn.parameter.is_lazy(live)
+    if sized and tuple(stored.shape) != tuple(live.shape):
+        raise TrackstopError(
+            f"The stored {name} has shape {tuple(stored.shape)}, and this model's has "
+            f"{tuple(live.shape)}: build the model as it was trained."
+        )
+    if not hasattr(live, "device_mesh"):
+        return stored
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    mesh, placements = live.device_mesh, live.placements
+    if not isinstance(stored, Shard):
+        return distribute_tensor(stored, mesh, placements, src_data_rank=None)
+    return DTensor.from_local(
+        stored.piece, mesh, placements, shape=live.shape, stride=live.stride()
+    )

@@ -1,0 +1,1 @@
+"""Starting a shipper process and waiting for it. Nothing here imports MLflow."""

@@ -1,0 +1,220 @@
+"""Following one journal into MLflow."""
+
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing as closing_file
+from functools import cached_property
+from itertools import islice
+
+from mlflow.entities import Metric
+
+from trackstop import names
+from trackstop.journal import records, saves
+from trackstop.journal.folder import RunFolder
+from trackstop.journal.history import History
+from trackstop.journal.records import Record
+from trackstop.tracking import closing, figure
+from trackstop.tracking.curves import Curves
+from trackstop.tracking.download import download_from_run
+from trackstop.tracking.publish import Step
+from trackstop.tracking.pulse import Pulse
+from trackstop.tracking.remote import Remote
+from trackstop.tracking.siblings import Siblings
+from trackstop.tracking.translate import Entity, Translator
+
+# MLflow's limits on one request: 1000 entities, of which 100 params and 100 tags, in 1 MB.
+_BATCH = 1000
+_BATCH_TEXTS = 100
+_BATCH_BYTES = 700_000
+_CHECKS_KEPT_IN_RECEIPT = 100
+
+
+class Delivery:
+    """Delivers a journal in bounded memory. After a failure, `advance` goes on where it was."""
+
+    def __init__(
+        self, folder: RunFolder, uri: str, pulse: Pulse, notify: Callable[[str], None]
+    ) -> None:
+        self._folder = folder
+        self._remote = Remote(folder, uri, pulse, notify)
+        self._history = History()
+        self._translator = Translator()
+        self._curves = Curves()
+        self._best_offsets: dict[int, int] = {}
+        self._read_to = 0
+        # What has been read and not sent, each with the offset of its record.
+        self._outbox: deque[tuple[int, Entity | Record]] = deque()
+        self._closing: tuple[Step, Iterator[Step]] | None = None
+        self._told_of_originals = self._warm = False
+        self._last_time = 0
+
+    def advance(self, *, own: bool, dropped: Callable[[], bool]) -> bool:
+        """Deliver all that the journal holds, and return whether that includes the ending.
+
+        Args:
+            own: Whether this shipper was started for the run, so that no other has been before.
+            dropped: Says when to stop early.
+        """
+        remote = self._remote
+        if not self._read_to:
+            remote.unsure = not own
+            remote.open(self._folder.start())
+            if remote.receipt.offset > self._folder.journal.stat().st_size:
+                remote.receipt.offset = 0  # A power cut has shortened the journal.
+        behind = True
+        while not dropped():
+            # Once caught up, a live run's new points wait for the next round and a fuller batch.
+            behind = behind and self._read()
+            if self._outbox:
+                self._send_next()
+            elif self._history.end:
+                if not self._history.resumable:
+                    self._folder.clear()
+                return True
+            elif not (behind := self._close_if_abandoned()):
+                break
+        return False
+
+    def prepare(self) -> None:
+        """Use idle time to load what the ending needs."""
+        if self._history.checks and not self._warm:
+            self._warm = True
+            with self._remote.pulse.computing():
+                figure.warm_up()
+
+    def siblings(self) -> dict[str, list[float]]:
+        """The curves of comparable runs that have changed, if a rule wants them."""
+        wanted = self._history.start["siblings"] is not None
+        return self._siblings.refresh(self._remote.run_id) if wanted else {}
+
+    def fetch(self) -> None:
+        """Bring a delivered run's best weights back into its folder."""
+        remote, save = self._remote, saves.Save.at(self._folder.path, "best", 0)
+        draft = self._folder.path / "download"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        with remote.pulse.moving(0):
+            fetched = download_from_run(remote.client, remote.run_id, draft)
+        save.remove()
+        fetched.path.replace(save.path)
+        shutil.rmtree(draft)
+
+    @cached_property
+    def _siblings(self) -> Siblings:
+        start = self._history.start
+        same = {names.mlflow_key(key): start["params"][key] for key in start["siblings"]}
+        kin = {key: start[key] for key in ("monitor", "mode", "dataset")}
+        return Siblings(self._remote.client, self._remote.experiment_id, same=same, **kin)
+
+    def _read(self) -> bool:
+        """Top the outbox up past a batch, and return whether the journal may hold more.
+
+        Records that have been delivered are read too, for the names and curves that they hold.
+        """
+        if len(self._outbox) > _BATCH:
+            return True
+        for record, after in records.read(self._folder.journal, self._read_to):
+            offset, self._read_to = self._read_to, after
+            self._last_time = record["time"]
+            self._history.add(record)
+            self._curves.add(record)
+            if record["kind"] == "check" and record["is_best"]:
+                self._best_offsets[record["index"]] = offset
+            entities = self._translator.entities(record)
+            if after <= self._remote.receipt.offset:
+                self._told_of_originals = bool(self._translator.originals)
+                self._remote.pulse.beat()
+                continue
+            if record["kind"] in ("resume", "end"):
+                self._outbox.append((offset, record))
+            self._outbox.extend((offset, entity) for entity in entities)
+            if len(self._outbox) > _BATCH:
+                break
+        if self._translator.originals and not self._told_of_originals:
+            self._told_of_originals = True
+            self._remote.notify(self._translator.notice())
+        return len(self._outbox) > _BATCH
+
+    def _close_if_abandoned(self) -> bool:
+        """If the trainer has died, write its run's ending and return True."""
+        if not (lock := self._folder.lock("trainer")):
+            return False
+        try:
+            with closing_file(records.Writer(self._folder.journal)) as writer:
+                if next(records.read(self._folder.journal, self._read_to), None) is None:
+                    ending = self._folder.ending("killed", "The training process was killed.")
+                    writer.append("end", time=self._last_time, **ending)
+                if writer.error:
+                    raise writer.error
+        finally:
+            lock.release()
+        return True
+
+    def _send_next(self) -> None:
+        _, first = self._outbox[0]
+        sent = 1
+        if not isinstance(first, dict):
+            batch = list(self._batch())
+            self._remote.send(batch)
+            sent = len(batch)
+        elif first["kind"] == "resume":
+            closing.reopen(self._remote)
+        elif first is self._history.end:  # Not so if the run has been resumed since.
+            self._close(first)
+        for _ in range(sent):
+            self._outbox.popleft()
+        self._closing = None
+        receipt, history = self._remote.receipt, self._history
+        receipt.offset = self._outbox[0][0] if self._outbox else self._read_to
+        receipt.history = None
+        if history.end and not self._outbox:
+            recent = dict(list(history.checks.items())[-_CHECKS_KEPT_IN_RECEIPT:])
+            receipt.history = {**vars(history), "checks": recent}
+        self._remote.save()
+
+    def _batch(self) -> Iterator[Entity]:
+        size = texts = 0
+        for _, entity in islice(self._outbox, _BATCH):
+            if isinstance(entity, dict):
+                return
+            if not isinstance(entity, Metric):
+                texts += 1
+                size += len(ascii(entity.value))
+            size += len(entity.key) + 120
+            if texts > _BATCH_TEXTS or size > _BATCH_BYTES:
+                return
+            yield entity
+
+    def _close(self, end: Record) -> None:
+        if self._closing is None:
+            start = self._history.start
+            steps = closing.close(
+                self._remote,
+                start,
+                end,
+                self._translator,
+                self._curves.of(start, end),
+                lambda **link: self._best_metrics(end, **link),
+            )
+            self._closing = next(steps), steps
+        while self._closing:
+            step, steps = self._closing
+            step()
+            self._remote.pulse.delivered()
+            following = next(steps, None)
+            self._closing = (following, steps) if following else None
+
+    def _best_metrics(self, end: Record, model_id: str) -> list[Metric]:
+        """The best check's own points: sent again with a model's id, they are linked to it."""
+        remote, best = self._remote, end["best"]
+        if (offset := self._best_offsets.get(best["index"])) is not None:
+            record, _ = next(records.read(self._folder.journal, offset))
+            return self._translator.check_metrics(record, model_id=model_id)
+        # The run was reopened after the journal with that check had been delivered and deleted.
+        return [
+            Metric(point.key, point.value, point.timestamp, point.step, model_id=model_id)
+            for key in best["metrics"]
+            for point in remote.client.get_metric_history(remote.run_id, names.mlflow_key(key))
+            if point.step == best["index"]
+        ]

@@ -1,0 +1,1 @@
+"""What a run does in the training process, apart from deciding and handling tensors."""

@@ -1,0 +1,179 @@
+"""The options of `track` that concern training, validated and in one form each."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trackstop.controllers.comparison import Mode, Ties, resolve_mode
+from trackstop.controllers.decay import ExponentialDecay, LinearWarmup, PlateauDecay, Schedule
+from trackstop.controllers.referee import Referee, as_list
+from trackstop.controllers.stopping import AllOf, EarlyStopping, leaves
+from trackstop.errors import require
+from trackstop.pytorch import schedulers, statefile
+from trackstop.pytorch.regularizers import Regularization
+from trackstop.pytorch.trainee import extra_state
+from trackstop.register import Register
+from trackstop.trainer.params import flatten
+
+_log = logging.getLogger("trackstop")
+_DECAYS = (ExponentialDecay, PlateauDecay, LinearWarmup, Schedule)
+
+
+class Setup:
+    """What is trained, and by which rules. Building it changes nothing."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Any,
+        *,
+        params: object,
+        monitor: str,
+        mode: Mode | None,
+        ties: Ties,
+        ignore_first: int,
+        stop: Any,
+        decay: Any,
+        regularize: Any,
+        register: str | Register | None,
+        state: Any,
+    ) -> None:
+        expected = "a torch.nn.Module; put several in a torch.nn.ModuleDict"
+        require(isinstance(model, torch.nn.Module), "model", type(model), expected)
+        self.model = model
+        self.optimizers = [_bare_optimizer(each) for each in as_list(optimizer)]
+        self.decay = [_decay(each) for each in as_list(decay)]
+        rules = as_list(stop)
+        for rule in rules:
+            require(not isinstance(rule, _DECAYS), "stop", rule, "this as decay=")
+        plateaus = [each for each in self.decay if isinstance(each, PlateauDecay)]
+        direction = resolve_mode(monitor, mode)
+        self.referee = Referee(monitor, direction, rules, plateaus, ties, ignore_first)
+        self._check_decay()
+        regularizers = as_list(regularize)
+        self.regularization = Regularization(regularizers, model, self.optimizers)
+        expected = "a model name or ts.Register(name)"
+        require(isinstance(register, str | Register | None), "register", register, expected)
+        self.register = Register(register) if isinstance(register, str) else register
+        named = state if isinstance(state, Mapping) else dict(enumerate(as_list(state)))
+        self.extras = {str(name): extra for name, extra in named.items()}
+        statefile.pack({"state": extra_state(self.extras)}, {})
+        self.params = self._params(flatten("params", params), regularizers)
+        self.same = self._sibling_params()
+
+    def start_record(self) -> dict[str, Any]:
+        """The fields of the start record that say what is trained."""
+        return {
+            "params": self.params,
+            "monitor": self.referee.monitor,
+            "mode": self.referee.mode,
+            "has_rates": bool(self.optimizers),
+            "siblings": self.same,
+        }
+
+    def _params(self, users: dict[str, str], regularizers: Sequence[object]) -> dict[str, str]:
+        referee = self.referee
+        settings = {
+            "monitor": referee.monitor,
+            "mode": referee.mode,
+            "ties": referee.ties,
+            "ignore_first": referee.ignore_first,
+            **_described("stop", referee.rules),
+            **_described("decay", self.decay),
+            **_described("regularize", regularizers),
+            **_described("optimizer", self.optimizers),
+        }
+        params = dict(users)
+        for key, value in flatten("settings", settings).items():
+            params[key if users.get(key, value) == value else f"trackstop.{key}"] = value
+        return params
+
+    def _sibling_params(self) -> list[str] | None:
+        """The params that siblings must share; None if no rule looks at siblings."""
+        rules = [r for r in leaves(self.referee.rules) if getattr(r, "needs_siblings", False)]
+        same = sorted({name for rule in rules for name in getattr(rule, "same", ())})
+        for name in same:
+            require(name in self.params, "same", name, f"one of the params: {list(self.params)}")
+        return same if rules else None
+
+    def _check_decay(self) -> None:
+        groups = sum(len(optimizer.param_groups) for optimizer in self.optimizers)
+        if self.decay and not groups:
+            raise ValueError("decay= needs the optimizer: call ts.track(model, optimizer, ...).")
+        warmups = [each for each in self.decay if isinstance(each, LinearWarmup)]
+        require(len(warmups) < 2, "decay", warmups, "one LinearWarmup")
+        for item in self.decay:
+            if isinstance(floor := getattr(item, "min_lr", 0), tuple | list):
+                expected = f"one number, or one for each of the {groups} parameter groups"
+                require(len(floor) == groups, "min_lr", floor, expected)
+            if isinstance(item, Schedule):
+                self._check_schedule(item)
+        for plateau in self.referee.plateaus:
+            for rule in self.referee.rules:
+                same = isinstance(rule, EarlyStopping) and rule.monitor in (
+                    None,
+                    self.referee.monitor,
+                )
+                if same and getattr(rule, "patience", 0) <= plateau.patience:
+                    _log.warning(
+                        "trackstop: PlateauDecay(patience=%d) can never take effect, because "
+                        "EarlyStopping(patience=%d) ends the run first. Give the decay the "
+                        "smaller patience.",
+                        plateau.patience,
+                        getattr(rule, "patience", 0),
+                    )
+
+    def _check_schedule(self, schedule: Schedule) -> None:
+        scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
+        ours = _bare_optimizer(scheduler.optimizer) in self.optimizers
+        require(ours, "decay", name, "a scheduler of an optimizer that is given to ts.track")
+        if isinstance(scheduler, ReduceLROnPlateau):
+            mode = self.referee.mode
+            require(scheduler.mode == mode, f"{name} mode", scheduler.mode, f"the run's, {mode!r}")
+            require(schedule.every == "check", "every", schedule.every, f"'check' for {name}")
+
+
+def _bare_optimizer(optimizer: Any) -> Optimizer:
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate, Lightning
+        optimizer = optimizer.optimizer
+    expected = "a torch optimizer, or a list of them"
+    require(isinstance(optimizer, Optimizer), "optimizer", optimizer, expected)
+    bare: Optimizer = optimizer
+    return bare
+
+
+def _decay(item: Any) -> Any:
+    if isinstance(item, _DECAYS):
+        return item
+    scheduler = getattr(item, "scheduler", item)  # Accelerate wraps schedulers too.
+    expected = "ExponentialDecay(), PlateauDecay(), LinearWarmup(steps) or a torch scheduler object"
+    require(hasattr(scheduler, "optimizer"), "decay", item, expected)
+    return schedulers.as_schedule(scheduler)
+
+
+def _described(option: str, items: Sequence[object]) -> dict[str, Any]:
+    """`stop` names the first item and `stop.patience` is its setting; the next is `stop.1`."""
+    described: dict[str, Any] = {}
+    for index, item in enumerate(items):
+        key = f"{option}.{index}" if index else option
+        settings: Mapping[str, Any] = {}
+        if isinstance(item, Schedule):
+            settings = {"every": item.every, **schedulers.settings_of(item.scheduler)}
+            item = item.scheduler
+        elif isinstance(item, AllOf):
+            settings = _described("rule", item.rules)
+        elif isinstance(item, Optimizer):
+            settings = item.defaults
+        elif dataclasses.is_dataclass(item):
+            settings = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        described[key] = type(item).__name__
+        for name, value in settings.items():
+            if value is not None:
+                scalar = isinstance(value, torch.Tensor) and value.numel() == 1
+                described[f"{key}.{name}"] = f"{value.item():.7g}" if scalar else value
+    return described

@@ -12,8 +12,8 @@ def unwrap(model: nn.Module) -> nn.Module:
         if isinstance(model, DataParallel | DistributedDataParallel):
             model = model.module
         # Known by its child rather than its class, whose import takes a second.
-        elif (inner := model._modules.get(_COMPILED)) is not None:
-            model = inner
+        elif _COMPILED in model._modules:
+            model = model.get_submodule(_COMPILED)
         else:
             return model
 

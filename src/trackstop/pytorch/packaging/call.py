@@ -173,9 +173,8 @@ def _without(template: Template, name: str) -> Template:
 
 
 def _outline(tensor: torch.Tensor) -> dict[str, Any]:
-    values = tensor.real.double()
-    values = values[values.isfinite()]
+    values = tensor.real.nan_to_num(0, 0, 0)
     low, high = (values.min().item(), values.max().item()) if values.numel() else (0, 0)
-    if tensor.is_floating_point():  # Coarse, since the extremes are values of real rows.
+    if values.is_floating_point():  # Coarse, since the extremes are values of real rows.
         low, high = math.floor(low), math.ceil(high)
     return {"shape": list(tensor.shape), "dtype": dtype_name(tensor), "range": [low, high]}

@@ -76,7 +76,7 @@ def _export(survey: Survey, flat: Call) -> torch.export.ExportedProgram:
     facade = _facade(survey.model, survey.call, list(flat.tensors))
     args, kwargs = loader.fill(flat.template, flat.tensors)
     # Otherwise a graph refuses each image that some layer reduces to one pixel, or all the others.
-    oblivious = shape_config.patch(backed_size_oblivious=True)
+    oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with torch.no_grad(), undone(survey.model), oblivious:
         return torch.export.export(facade, args, kwargs, dynamic_shapes=sizes, strict=False)
 

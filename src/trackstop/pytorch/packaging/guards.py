@@ -37,7 +37,7 @@ def allow_size_one(program: torch.export.ExportedProgram, inputs: Tensors, surve
     Most come from torch's own reasoning about strides. One that stood for a real branch shows
     as a wrong output on the probes of size 1.
     """
-    labels = program.module_call_graph[0].signature.forward_arg_names  # type: ignore[union-attr]
+    labels = program.module_call_graph[0].signature.forward_arg_names
     axes = tuple(axis for group in survey.free for axis in group)
 
     def holds(guard: Any, size: int) -> bool:

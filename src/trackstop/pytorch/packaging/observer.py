@@ -1,7 +1,7 @@
 """Learning a model's inputs from the calls that the user's own loop makes."""
 
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,6 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from trackstop.pytorch.packaging.call import Call, capture
 from trackstop.pytorch.packaging.replica import served
-
-# Handles count from 0. One fixed key lets compiled code be reused from run to run.
-_KEY = -1
 
 
 class Observer:
@@ -32,15 +29,14 @@ class Observer:
         self._traced_validation: Any = None
         self._forward = served(model).forward
         # Inside wrappers that validation often bypasses, but outside a compiled one.
-        wrappers = DataParallel | DistributedDataParallel | torch.optim.swa_utils.AveragedModel
+        wrappers = (DataParallel, DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
         while isinstance(model, wrappers):
             model = model.module
-        self._tables: list[Any] = [model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs]
-        self._key = min([_KEY + 1, *model._forward_pre_hooks]) - 1
-        for table, entry in zip(self._tables, (self._hook, True), strict=True):
-            table[self._key] = entry
-            table.move_to_end(self._key, last=False)  # Before hooks that rewrite the arguments.
-            table.__reduce_ex__ = partial(_reduce_without_observers, table)
+        self._undo = ExitStack()
+        if model._compiled_call_impl is None:
+            self._add_hook(model)
+        else:
+            self._precede_compiled_call(model)
 
     def latest(self) -> Call | None:
         """The validation call, or failing that the training call."""
@@ -54,11 +50,32 @@ class Observer:
         """Remove the hook."""
         self.latest()
         self._traced_training = self._traced_validation = None
-        while self._tables:
-            table = self._tables.pop()
-            table.pop(self._key, None)
-            if all(key > _KEY for key in table):
-                vars(table).pop("__reduce_ex__", None)
+        self._undo.close()
+
+    def _add_hook(self, model: nn.Module) -> None:
+        # Handles count up from 0. The same key in each run lets compiled code be reused.
+        key = min([0, *model._forward_pre_hooks]) - 1
+        tables: list[Any] = [model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs]
+        for table, entry in zip(tables, (self._hook, True), strict=True):
+            table[key] = entry
+            table.move_to_end(key, last=False)  # Before hooks that rewrite the arguments.
+            table.__reduce_ex__ = partial(_reduce_without_observers, table)
+            self._undo.callback(_remove, table, key)
+
+    def _precede_compiled_call(self, model: Any) -> None:
+        """After `model.compile()`, any hook would change what gets compiled."""
+        compiled = model._compiled_call_impl
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            self._hook(model, args, kwargs)
+            return compiled(*args, **kwargs)
+
+        def restore() -> None:
+            if model._compiled_call_impl is observed:
+                model._compiled_call_impl = compiled
+
+        model._compiled_call_impl = observed
+        self._undo.callback(restore)
 
     def _hook(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -76,17 +93,23 @@ class Observer:
     def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         # Under export, tracing or vmap the tensors are stand-ins; a later call will do.
         with suppress(Exception), torch.inference_mode(False):
-            if not torch.jit.is_tracing():
+            if not (torch._C._get_tracing_state() or torch._guards.active_fake_mode()):
                 call = capture(self._forward, args, kwargs)
                 for tensor in call.tensors.values():
-                    tensor.view(-1)[:0].to(torch.bool).numpy()
+                    tensor.data_ptr()  # Raises for vmap's.
                 return call
         return None
 
 
+def _remove(table: dict[int, Any], key: int) -> None:
+    table.pop(key, None)
+    if min(table, default=0) >= 0:
+        vars(table).pop("__reduce_ex__", None)
+
+
 def _reduce_without_observers(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
     """Keep the hook out of the user's own `copy.deepcopy(model)` and `torch.save(model)`."""
-    return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] > _KEY])
+    return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] >= 0])
 
 
 # Called from a compiled wrapper, the hook would be compiled as a frame of its own.

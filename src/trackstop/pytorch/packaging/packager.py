@@ -44,9 +44,17 @@ class Packager:
     Args:
         model: The model as the user passed it, wrapped or not, on any device.
         register: The user's settings.
+
+    Raises:
+        TrackstopError: The model is TorchScript, which neither format can hold.
     """
 
     def __init__(self, model: nn.Module, register: Register) -> None:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise TrackstopError(
+                "A model with TorchScript parts cannot be registered. Track the model as it was "
+                "before torch.jit.script or trace, or leave out `register`."
+            )
         self._model = model
         self._register = register
         self._outline: dict[str, Any] | None = None
@@ -71,7 +79,8 @@ class Packager:
         return (
             f"The inputs of {type(served(self._model)).__name__} are unknown, because it has not "
             "been called as model(...), only through forward, another method or a submodule; "
-            f"call it that way in validation, track the module that you do call, or {_GIVE_EXAMPLE}."
+            "call it that way in validation, track the module or wrapper that you do call, "
+            f"or {_GIVE_EXAMPLE}."
         )
 
     def close(self) -> None:

@@ -2,9 +2,10 @@
 
 import copyreg
 import importlib
-from argparse import Namespace
+import re
+import sys
 from pathlib import Path
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -13,12 +14,13 @@ import torch
 from cloudpickle import cloudpickle as by_value
 from torch import nn
 
-from trackstop.pytorch.packaging.reach import CONSTRUCTORS, Reach, reads
-from trackstop.pytorch.packaging.replica import on_cpu
+from trackstop.pytorch.packaging.bytecode import closure, enclosed, reads
+from trackstop.pytorch.packaging.reach import Reach, is_attribute_dict
+from trackstop.pytorch.packaging.replica import TRAINING_GEAR, on_cpu
 from trackstop.pytorch.packaging.requirements import Origins
 
-_MODULE_STATE = frozenset(vars(nn.Module()))
-_CLASS_STATE = ("_abc_impl",)
+_SECRET = re.compile(r"(?i)(api.?key|access.?key|secret|passw(or)?d|credentials?|token)$")
+_BULKY = (*TRAINING_GEAR, FunctionType, MethodType)  # A function brings its globals.
 
 
 def dump(model: nn.Module, path: Path, reach: Reach, origins: Origins) -> set[str]:
@@ -56,40 +58,49 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.used.add(str(module))
         return False
 
-    def _reached(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in namespace.items() if name in self.reach}
+    def _kept(self, owner: type, namespace: dict[Any, Any]) -> dict[Any, Any]:
+        own = self.reach.is_users(owner)
+        return {
+            name: _without_secrets(value, self.reach)
+            for name, value in namespace.items()
+            if not isinstance(name, str)
+            or self.reach.needs(owner, name)
+            or _is_harmless(value, own)
+        }
 
     def _module(self, module: ModuleType) -> Any:
         if not self._is_own(module.__name__):
             return importlib.import_module, (module.__name__,)
-        state = {k: v for k, v in self._reached(vars(module)).items() if not k.startswith("__")}
-        return ModuleType, (module.__name__,), state
+        return ModuleType, (module.__name__,), self._kept(ModuleType, vars(module))
 
     def _function(self, function: FunctionType) -> Any:
-        if hasattr(function, "_torchdynamo_orig_callable") and self._is_own(function.__module__):
+        own = self._is_own(function.__module__)
+        if own and hasattr(function, "_torchdynamo_orig_callable"):
             return _same(function._torchdynamo_orig_callable)
-        if not self._is_own(function.__module__):
-            return super().reducer_override(function)
+        if not own and super().reducer_override(function) is NotImplemented:
+            return NotImplemented
         make, (code, shared, *rest), (state, slots), *more = self._dynamic_function_reduce(function)
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        if home and vars(home) is function.__globals__ and not self._is_own(home.__name__):
+            # A library's closure, such as a hook, must go on sharing the library's state.
+            slots["__globals__"] = {}
+            return make, (code, _Loads(vars, home), *rest), (state, slots), *more
         shared.pop("__file__", None)
-        uses = reads(code).variables
+
+        def needed(variables: dict[str, Any]) -> dict[str, Any]:
+            uses = reads(code).variables
+            return {
+                name: _without_secrets(on_cpu(value), self.reach)
+                if uses.get(name, True)
+                else _hollow(value)
+                for name, value in variables.items()
+            }
+
+        imported = slots["_cloudpickle_submodules"]
+        slots["_cloudpickle_submodules"] = [m for m in imported if not self._is_own(m.__name__)]
         slots["__annotations__"] = {}
-        slots["__globals__"] = {
-            name: _needed(value, uses.get(name, True))
-            for name, value in slots["__globals__"].items()
-        }
-        if function.__closure__:
-            slots["__closure__"] = tuple(
-                cell
-                if cell == CellType()
-                else CellType(_needed(cell.cell_contents, uses.get(name, True)))
-                for name, cell in zip(code.co_freevars, function.__closure__, strict=True)
-            )
-        slots["_cloudpickle_submodules"] = [
-            module
-            for module in slots["_cloudpickle_submodules"]
-            if not self._is_own(module.__name__)
-        ]
+        slots["__globals__"] = needed(slots["__globals__"])
+        slots["__closure__"] = closure(function, needed(enclosed(function)))
         return make, (code, shared, *rest), (state, slots), *more
 
     def _class(self, cls: type) -> Any:
@@ -99,8 +110,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         make, arguments, (state, slots), *more = reduced
         if own and make is by_value._make_skeleton_class and not issubclass(cls, tuple):
-            kept = _CLASS_STATE + (CONSTRUCTORS if self.reach.builds(cls) else ())
-            state = {k: v for k, v in state.items() if k in self.reach or k in kept}
+            state = self._kept(cls, state)
         # With its tracking id, loading in this process would rewrite the user's live class.
         return make, (*arguments[:-2], None, arguments[-1]), (state, slots), *more
 
@@ -112,23 +122,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _instance(self, value: Any) -> Any:
         cls = type(value)
-        own = self._is_own(cls.__module__) or cls in (Namespace, SimpleNamespace)
+        new = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
+        if is_attribute_dict(cls):
+            return *new, None, None, iter(self._kept(cls, value).items())
         if isinstance(value, nn.Module):
             # A parametrized module refuses to be pickled, only because of its made-up class.
             parametrized = nn.utils.parametrize.is_parametrized(value)
-            state: Any = dict(vars(value)) if parametrized else value.__getstate__()
-            own = any(self.origins.is_own(base.__module__) for base in cls.__mro__)
-        elif own and not isinstance(value, dict | list | tuple | set) and _pickles_plainly(cls):
-            state = vars(value)
-        else:
-            return NotImplemented
-        if isinstance(state, dict):
-            state = {
-                name: item
-                for name, item in state.items()
-                if name in self.reach or name in _MODULE_STATE or _is_harmless(item, own)
-            }
-        return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]
+            state: Any = vars(value) if parametrized else value.__getstate__()
+            return *new, self._kept(cls, state) if isinstance(state, dict) else state
+        if self.reach.is_users(cls) and _is_just_attributes(cls):
+            return *new, self._kept(cls, vars(value))
+        return NotImplemented
 
 
 def _same(value: Any) -> Any:
@@ -136,37 +140,58 @@ def _same(value: Any) -> Any:
     return list.pop, ([value],)
 
 
-def _pickles_plainly(cls: type) -> bool:
-    hooks = ("__reduce__", "__reduce_ex__", "__getstate__")
+def _is_just_attributes(cls: type) -> bool:
+    hooks = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__")
     plain = all(getattr(cls, hook) is getattr(object, hook) for hook in hooks)
-    return cls is SimpleNamespace or (
-        plain and cls.__dictoffset__ != 0 and not hasattr(cls, "__slots__")
-    )
+    slotted = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return cls is SimpleNamespace or (plain and cls.__dictoffset__ != 0 and not slotted)
 
 
-def _needed(value: Any, for_values: bool) -> Any:
-    """`value`, or zeros where code only measures it, as in ``view(-1, X.shape[1])``."""
-    if not for_values and isinstance(value, torch.Tensor):
+def _hollow(value: Any) -> Any:
+    """Zeros for an array that code only measures, as in ``view(-1, X.shape[1])``."""
+    if isinstance(value, torch.Tensor):
         return torch.zeros((), dtype=value.dtype).expand(value.shape)
-    if not for_values and isinstance(value, np.ndarray):
-        return _Zeros(value.shape, value.dtype)
-    return on_cpu(value)
+    if isinstance(value, np.ndarray) or type(value).__name__ == "DataFrame":
+        return _Loads(np.broadcast_to, np.zeros((), getattr(value, "dtype", float)), value.shape)
+    return value
 
 
-class _Zeros:
-    """Loads as an array of zeros that takes no space."""
+class _Loads:
+    """Loads as the result of a call."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        self._arguments = (np.zeros((), dtype), shape)
+    def __init__(self, function: Any, *args: Any) -> None:
+        self._call = (function, args)
 
     def __reduce__(self) -> Any:
-        return np.broadcast_to, self._arguments
+        return self._call
+
+
+def _without_secrets(value: Any, reach: Reach) -> Any:
+    """A dict of settings without the secrets that no reached code asks for."""
+    if type(value) is not dict:
+        return value
+    kept = {
+        key: _without_secrets(item, reach)
+        for key, item in value.items()
+        if not (isinstance(key, str) and isinstance(item, str) and _SECRET.search(key))
+        or reach.needs(dict, key)
+    }
+    # Otherwise the very object, which other code may share and write to.
+    changed = len(kept) < len(value) or any(kept[key] is not value[key] for key in kept)
+    return kept if changed else value
 
 
 def _is_harmless(value: Any, own: bool) -> bool:
     """Whether to keep an attribute that no reached code names. Libraries read theirs from afar."""
     if value is None or isinstance(value, int | float):
         return True
-    if isinstance(value, list | tuple) and any(hasattr(item, "__array__") for item in value):
-        return False
-    return not own and not hasattr(value, "__array__")
+    items = (
+        value.values()
+        if isinstance(value, dict)
+        else value
+        if isinstance(value, list | tuple)
+        else [value]
+    )
+    return not own and not any(
+        hasattr(item, "__array__") or isinstance(item, _BULKY) for item in items
+    )

@@ -1,70 +1,28 @@
 """Which code and attributes a forward pass can reach, on any branch.
 
-The search goes by name: an attribute counts as reached once any reached code reads that name on
-anything. It errs towards keeping, and verification catches what computed names hide from it.
+The search goes by name: an attribute is reached once reached code reads that name, on whatever
+object. Libraries read thousands of names, so theirs count for the user's objects only where a
+library base class knows the name. Verification catches what computed names hide from the search.
 """
 
-import dis
 import functools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from argparse import Namespace
+from collections.abc import Mapping
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from trackstop.pytorch.packaging.bytecode import enclosed, reads
 from trackstop.pytorch.packaging.requirements import Origins
 
-CONSTRUCTORS = ("__init__", "__post_init__")
-_NEVER_RUN = {*CONSTRUCTORS, "__init_subclass__", "__annotations__", "__del__", "__builtins__"}
-_NEVER_RUN |= {"__doc__", "__spec__", "__loader__"}
-_METADATA = {"shape", "size", "ndim", "dim", "dtype", "device"}
-
-
-@dataclass
-class Reads:
-    """What a function's code names.
-
-    Attributes:
-        attributes: Attributes that it reads, and strings that could name one.
-        variables: Its global and enclosing variables, and whether it uses more than their shape.
-        imports: Modules that it imports as it runs.
-    """
-
-    attributes: set[str] = field(default_factory=set)
-    variables: dict[str, bool] = field(default_factory=dict)
-    imports: set[str] = field(default_factory=set)
-
-
-@functools.lru_cache(maxsize=4096)
-def reads(code: CodeType) -> Reads:
-    """Read the bytecode of `code` and of the functions inside it."""
-    found = Reads()
-    steps = [step for step in _instructions(code) if step.opname != "EXTENDED_ARG"]
-    for index, step in enumerate(steps[:-1]):
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            found.attributes.add(step.argval)
-        elif step.opname == "LOAD_CONST":
-            constants = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            found.attributes.update(text for text in constants if isinstance(text, str))
-        elif step.opname == "IMPORT_NAME":
-            found.imports.add("." * (steps[index - 2].argval or 0) + step.argval)
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
-            before, after = steps[index - 1], steps[index + 1]
-            measured = (
-                after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _METADATA
-            ) or (before.argval == "len" and "CALL" in after.opname)
-            found.variables[step.argval] = found.variables.get(step.argval) or not measured
-    return found
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+_CONSTRUCTORS = {"__init__", "__post_init__"}
+_UNUSED = {"__init_subclass__", "__annotations__", "__del__", "__builtins__", "__repr__", "__str__"}
+_UNUSED |= {"__spec__", "__loader__", "__file__", "__cached__", "__path__"}
+# These name every field of a dataclass, which is no reason to keep them all.
+_UNSEARCHED = {"__eq__", "__hash__", "__match_args__", "__dataclass_fields__", "__doc__"}
+_MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 class Reach:
@@ -77,40 +35,57 @@ class Reach:
     def __init__(self, model: nn.Module, origins: Origins) -> None:
         self.imports: set[str] = set()
         self._origins = origins
-        self._names = {"forward", "train", "extra_repr", "_load_from_state_dict"}
-        self._prefixes: tuple[str, ...] = ()
-        self._waiting: dict[str, list[Any]] = defaultdict(list)
+        self._own_names = {"forward", "_abc_impl"}
+        self._library_names = {"train"}
+        self._texts: set[str] = set()
+        self._prefixes: tuple[str, ...] | None = None  # None unless the user's code computes names.
         self._built: set[type] = set()
-        self._seen: dict[int, Any] = {}
+        self._interfaces: dict[type, set[str]] = {}
+        self._waiting: list[tuple[type, str, Any]] = []
         self._queue: list[Any] = [model]
+        seen: dict[int, Any] = {}
         while self._queue:
-            while self._queue:
-                value = self._queue.pop()
-                if id(value) not in self._seen:
-                    self._seen[id(value)] = value
-                    self._visit(value)
-            for name in [name for name in self._waiting if name in self]:
-                for value in self._waiting.pop(name):
-                    self._queue.append(value)
-                    if isinstance(value, type) and origins.is_own(value.__module__):
-                        self._build(value)
+            value = self._queue.pop()
+            if id(value) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+            if not self._queue:
+                self._admit()
 
-    def __contains__(self, name: str) -> bool:
+    def needs(self, owner: type, name: str) -> bool:
+        """Whether attribute `name` of `owner`, or of an instance of it, may be used."""
+        if name in _CONSTRUCTORS:
+            return owner in self._built
         if name.startswith("__") and name.endswith("__"):
-            return name not in _NEVER_RUN
-        return name in self._names or name.startswith(self._prefixes)
+            return name not in _UNUSED
+        if name in self._own_names or name in _MODULE_STATE:
+            return True
+        if self._prefixes is not None and (name in self._texts or name.startswith(self._prefixes)):
+            return True
+        return name in self._library_names and name in self._interface(owner)
 
-    def builds(self, cls: type) -> bool:
-        """Whether reached code may make new instances of `cls`, and so needs its `__init__`."""
-        return cls in self._built
+    def is_users(self, cls: type) -> bool:
+        """Whether the user's code decides which attributes an instance of `cls` has."""
+        bag = cls in (Namespace, SimpleNamespace, ModuleType) or is_attribute_dict(cls)
+        return bag or any(self._origins.is_own(base.__module__) for base in cls.__mro__)
+
+    def _admit(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        is_users = functools.cache(self.is_users)
+        for entry in waiting:
+            owner, name, value = entry
+            if self.needs(owner, name) or (name in self._library_names and not is_users(owner)):
+                self._queue.append(value)
+                self._build(value)
+            else:
+                self._waiting.append(entry)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, str):
-            self._names.add(value)
+            self._texts.add(value)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, MethodType):
-            self._names.add(value.__name__)
             self._queue += [value.__func__, value.__self__]
         elif isinstance(value, property):
             self._queue += [value.fget, value.fset]
@@ -119,36 +94,60 @@ class Reach:
         elif isinstance(value, functools.partial):
             self._queue += [value.func, value.args, value.keywords]
         elif isinstance(value, ModuleType):
-            self._offer(vars(value) if self._origins.is_own(value.__name__) else {})
+            self._offer(ModuleType, vars(value) if self._origins.is_own(value.__name__) else {})
         elif isinstance(value, type):
             self._queue += value.__bases__
-            self._offer(vars(value))
+            self._offer(value, vars(value))
         elif not isinstance(value, torch.Tensor | int | float):
-            if isinstance(value, dict | list | tuple | set | frozenset):
-                self._queue += value.values() if isinstance(value, dict) else value
             self._queue.append(type(value))
-            self._offer(getattr(value, "__dict__", {}))
+            self._offer(type(value), getattr(value, "__dict__", {}))
+            if is_attribute_dict(type(value)):
+                self._offer(type(value), value)
+            elif isinstance(value, dict | list | tuple | set | frozenset):
+                self._queue += value.values() if isinstance(value, dict) else value
 
     def _visit_function(self, function: FunctionType) -> None:
-        found = reads(function.__code__)
-        self._names |= found.attributes
-        self._queue += [c.cell_contents for c in function.__closure__ or () if c != CellType()]
-        if self._origins.is_own(function.__globals__.get("__name__")):
-            self.imports |= found.imports
-            for name in found.variables:
-                self._queue.append(value := function.__globals__.get(name))
-                # A method that names its own class is calling `super(Class, self)`.
-                if isinstance(value, type) and not function.__qualname__.startswith(f"{name}."):
-                    self._build(value)
-            self._queue += [function.__defaults__, function.__kwdefaults__]
-            if "getattr" in found.variables:  # As in getattr(self, f"head_{task}").
-                self._prefixes += tuple(text for text in found.attributes if text[1:].endswith("_"))
+        found, cells = reads(function.__code__), enclosed(function)
+        self._queue += cells.values()
+        if not self._origins.is_own(function.__globals__.get("__name__")):
+            self._library_names |= found.attributes
+            return
+        self._own_names |= found.attributes
+        self.imports |= found.imports
+        self._queue += [function.__defaults__, function.__kwdefaults__]
+        for name in found.variables:
+            self._queue.append(value := cells.get(name, function.__globals__.get(name)))
+            # A method that names its own class is calling `super(Class, self)`.
+            if name != "__class__" and name not in function.__qualname__.split("."):
+                self._build(value)
+        if "getattr" in found.variables:  # As in getattr(self, f"head_{task}").
+            starts = tuple(text for text in found.attributes if text[1:].endswith("_"))
+            self._prefixes = (self._prefixes or ()) + starts
 
-    def _build(self, cls: type) -> None:
-        self._built.update(cls.__mro__)
-        self._queue += [vars(base).get(name) for base in cls.__mro__ for name in CONSTRUCTORS]
+    def _build(self, value: Any) -> None:
+        """Note that code may make new instances of `value`, if it is one of the user's classes."""
+        if isinstance(value, type) and self._origins.is_own(value.__module__):
+            self._built.update(value.__mro__)
 
-    def _offer(self, namespace: Mapping[str, Any]) -> None:
-        for name, value in namespace.items():
-            if isinstance(name, str):
-                self._waiting[name].append(value)
+    def _offer(self, owner: type, namespace: Mapping[Any, Any]) -> None:
+        names = (name for name in namespace if isinstance(name, str) and name not in _UNSEARCHED)
+        self._waiting += [(owner, name, namespace[name]) for name in names]
+
+    def _interface(self, cls: type) -> set[str]:
+        """The names that library code in the bases of `cls` defines or reads."""
+        if cls not in self._interfaces:
+            names = self._interfaces[cls] = set()
+            for base in cls.__mro__:
+                if not self._origins.is_own(base.__module__):
+                    names.update(vars(base))
+                    for member in vars(base).values() if base is not nn.Module else ():
+                        while hasattr(member, "__wrapped__") or isinstance(member, property):
+                            member = getattr(member, "fget", None) or member.__wrapped__
+                        if isinstance(member, FunctionType):
+                            names |= reads(member.__code__).attributes
+        return self._interfaces[cls]
+
+
+def is_attribute_dict(cls: type) -> bool:
+    """Whether `cls` is a dict whose keys are read as attributes, as Lightning's `hparams` are."""
+    return issubclass(cls, dict) and hasattr(cls, "__getattr__")

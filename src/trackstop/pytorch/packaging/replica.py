@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
 from trackstop.errors import TrackstopError
+from trackstop.pytorch.packaging.bytecode import closure, enclosed
 from trackstop.pytorch.unwrap import unwrap
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
-_TRAINING_GEAR = (DataLoader, Dataset, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+TRAINING_GEAR = (DataLoader, Dataset, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _OWNERS = ("_trainer", "_fabric")
 _TRAINING_HOOKS = ("torch.distributed", "trackstop.")
 
@@ -99,8 +100,10 @@ class _Copier(TorchFunctionMode):
         return {name: self._attribute(name, value) for name, value in state.items()}
 
     def _attribute(self, name: str, value: Any) -> Any:
-        if name in _OWNERS or isinstance(value, _TRAINING_GEAR):
+        if name in _OWNERS:
             return None
+        if isinstance(value, TRAINING_GEAR):  # Too large to copy, and stored only if it is used.
+            return value
         if name.endswith("_hooks") and isinstance(value, dict):
             hooks = {} if "backward" in name else value
             return type(value)((k, self._hook(h)) for k, h in hooks.items() if _serves(h))
@@ -126,16 +129,12 @@ class _Copier(TorchFunctionMode):
 
     def _rebound(self, function: FunctionType) -> Callable[..., Any]:
         """`function`, closing over the copy wherever it closed over the model."""
-        cells = function.__closure__ or ()
-        own = [id(cell.cell_contents) in self._memo for cell in cells if cell != CellType()]
-        if len(own) < len(cells) or not any(own):
+        own = {k: self._memo[id(v)] for k, v in enclosed(function).items() if id(v) in self._memo}
+        if not own:
             return function
-        closure = tuple(
-            CellType(self._memo[id(cell.cell_contents)]) if is_own else cell
-            for cell, is_own in zip(cells, own, strict=True)
-        )
+        cells = closure(function, own)
         rebound = FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, closure
+            function.__code__, function.__globals__, None, function.__defaults__, cells
         )
         rebound.__kwdefaults__ = function.__kwdefaults__
         return rebound

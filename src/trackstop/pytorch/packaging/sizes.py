@@ -13,6 +13,7 @@ from trackstop.pytorch.packaging.reference import Probe, outcome
 Axis = tuple[str, int]
 Axes = tuple[Axis, ...]  # Axes that change together, such as the length of ids and of their mask.
 _ROWS = 3  # Small, yet not 0 or 1, which export treats as constants.
+_STEPS = 11
 
 
 @dataclass
@@ -99,17 +100,22 @@ def _explore(found: Survey, axes: Axes) -> bool:
     """
     size = found.size(axes)
     far = [size // 2, 2 * size] if size > 2 * _ROWS else [2 * size + 1, 2 * size]
-    proof = next(filter(None, (found.probe(axes, each) for each in far)), None)
-    if proof is None:
+    # Export unrolls a recurrent layer step by step, so a long sequence gives way to a short one.
+    long = size > 3 * _STEPS and all(found.call.tensors[name].ndim <= 3 for name, _ in axes)
+    for other in [_STEPS, *far] if long else far:
+        if proof := found.probe(axes, other):
+            break
+    else:
         return False
-    if size == 1:
+    if size == 1 or (long and other == _STEPS):
         found.call = found.call.using(proof.inputs)
         found.probes.insert(0, proof)
     else:
         found.probes.append(proof)
     found.free.append(axes)
-    others = [1, size + 1] if size > 2 * _ROWS else [1]
-    found.probes += filter(None, (found.probe(axes, each) for each in others if each != size))
+    now = found.size(axes)
+    others = {1, now + 1} if now > 2 * _ROWS else {1}
+    found.probes += filter(None, (found.probe(axes, each) for each in sorted(others - {size})))
     return True
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trackstop.pytorch.packaging.call import Call
+from trackstop.pytorch.packaging.call import Call, invent
 from trackstop.pytorch.packaging.loader import Tensors
 from trackstop.pytorch.packaging.reference import difference, outcome, same
 
@@ -56,7 +56,7 @@ def drop_spectators(
 ) -> tuple[Call, Tensors | str]:
     """Remove the forward hooks that only watch, such as a logger's, and return `run()`.
 
-    Each hook is called during one `run`, to see whether it returns anything or changes the outputs.
+    Each hook is called on two inputs, to see whether it returns anything or changes the outputs.
     """
     tables = [t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks) if t]
     # torch's own hooks, for weight norm and pruning, return nothing but compute the weights.
@@ -72,6 +72,7 @@ def drop_spectators(
     for table, key, hook in hooks:
         table[key] = _noting_answers(hook, key, answered)
     call, outputs = run()
+    outcome(model, invent(call.outline()))  # Or what a hook stored would stand in for the hook.
     for table, key, hook in hooks:
         table[key] = hook if key in answered else _nothing
     call, bare = (call, outcome(model, call)) if not isinstance(outputs, str) else run()

@@ -1,0 +1,40 @@
+"""Packaging a model the way a run does, and looking into the result."""
+
+import torch
+
+from trackstop.pytorch.packaging import Packager, loader
+from trackstop.pytorch.unwrap import plain_key, unwrap
+from trackstop.register import Register
+
+
+def weights_of(model):
+    state = unwrap(model).state_dict()
+    return {plain_key(k): v.clone() if torch.is_tensor(v) else v for k, v in state.items()}
+
+
+def pack(model, folder, *args, register=None, **kwargs):
+    """Validate `model` once on the arguments, and package it."""
+    packager = Packager(model, register or Register("model"))
+    with torch.no_grad():
+        model.eval()(*args, **kwargs)
+    packager.close()
+    return packager.package(weights_of(model), folder)
+
+
+def served(folder):
+    return loader.Model(folder / "data")
+
+
+def signature(folder, part="inputs"):
+    return {spec["name"]: spec["shape"] for spec in served(folder).manifest[part]}
+
+
+def contents(folder):
+    """Every byte of the package; torch's archives are not compressed."""
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def holds(folder, tensor):
+    """Whether any row of `tensor` is in the package."""
+    stored = contents(folder)
+    return any(row.numpy().tobytes() in stored for row in tensor.detach())

@@ -26,7 +26,8 @@ _log = logging.getLogger("trackstop")
 
 # With -P, a user's `random.py` in the working directory cannot shadow a library.
 _PROGRAM = (
-    "import sys; sys.path.append(sys.argv[1]); import trackstop.tracking.shipper as s; s.main()"
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from trackstop.tracking.delivery.shipper import main; main()"
 )
 _COMMAND = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2])]
 _PER_RUN = re.compile(r"_?MLFLOW_(TRACKING_URI|EXPERIMENT_(NAME|ID)|RUN_ID|ACTIVE_MODEL_ID)")

@@ -3,7 +3,7 @@
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing as closing_file
+from contextlib import closing
 from functools import cached_property
 from itertools import islice
 
@@ -14,14 +14,15 @@ from trackstop.journal import records, saves
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
 from trackstop.journal.records import Record
-from trackstop.tracking import closing, figure
-from trackstop.tracking.curves import Curves
+from trackstop.tracking import figure
+from trackstop.tracking.delivery import ending
+from trackstop.tracking.delivery.curves import Curves
+from trackstop.tracking.delivery.progress import Pulse
+from trackstop.tracking.delivery.publish import Step
+from trackstop.tracking.delivery.remote_run import Remote
+from trackstop.tracking.delivery.translate import Entity, Translator
 from trackstop.tracking.download import download_from_run
-from trackstop.tracking.publish import Step
-from trackstop.tracking.pulse import Pulse
-from trackstop.tracking.remote import Remote
 from trackstop.tracking.siblings import Siblings
-from trackstop.tracking.translate import Entity, Translator
 
 # MLflow's limits on one request: 1000 entities, of which 100 params and 100 tags, in 1 MB.
 _BATCH = 1000
@@ -141,10 +142,10 @@ class Delivery:
         if not (lock := self._folder.lock("trainer")):
             return False
         try:
-            with closing_file(records.Writer(self._folder.journal)) as writer:
+            with closing(records.Writer(self._folder.journal)) as writer:
                 if next(records.read(self._folder.journal, self._read_to), None) is None:
-                    ending = self._folder.ending("killed", "The training process was killed.")
-                    writer.append("end", time=self._last_time, **ending)
+                    fields = self._folder.ending("killed", "The training process was killed.")
+                    writer.append("end", time=self._last_time, **fields)
                 if writer.error:
                     raise writer.error
         finally:
@@ -159,7 +160,7 @@ class Delivery:
             self._remote.send(batch)
             sent = len(batch)
         elif first["kind"] == "resume":
-            closing.reopen(self._remote)
+            ending.reopen(self._remote)
         elif first is self._history.end:  # Not so if the run has been resumed since.
             self._close(first)
         for _ in range(sent):
@@ -189,7 +190,7 @@ class Delivery:
     def _close(self, end: Record) -> None:
         if self._closing is None:
             start = self._history.start
-            steps = closing.close(
+            steps = ending.close(
                 self._remote,
                 start,
                 end,

@@ -10,8 +10,8 @@ from mlflow.exceptions import MlflowException
 from trackstop import names
 from trackstop.journal.records import Record
 from trackstop.tracking import failures
+from trackstop.tracking.delivery.remote_run import Remote
 from trackstop.tracking.flavor import write_mlmodel
-from trackstop.tracking.remote import Remote
 
 Step = Callable[[], object]
 

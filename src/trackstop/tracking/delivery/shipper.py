@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 from filelock import BaseFileLock
 
 from trackstop.journal.folder import RunFolder
+from trackstop.tracking.delivery.progress import Pulse
 from trackstop.tracking.failures import diagnose
-from trackstop.tracking.pulse import Pulse
 
 if TYPE_CHECKING:
-    from trackstop.tracking.delivery import Delivery
+    from trackstop.tracking.delivery.follow import Delivery
 
 _POLL_SECONDS = 1.0
 _SIBLING_SECONDS = 3.0
@@ -93,7 +93,7 @@ class Job(threading.Thread):
         self.pulse.limit_requests()
         if self._delivery is None:
             with self.pulse.computing():
-                from trackstop.tracking.delivery import Delivery
+                from trackstop.tracking.delivery.follow import Delivery
             notify = lambda text: self._report(notice=text)  # noqa: E731
             self._delivery = Delivery(self._folder, self._uri, self.pulse, notify)
         if self._task == "fetch":

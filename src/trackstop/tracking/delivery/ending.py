@@ -15,10 +15,10 @@ from trackstop import names
 from trackstop.journal import saves
 from trackstop.journal.records import Record
 from trackstop.tracking import failures
+from trackstop.tracking.delivery.publish import Publication, Step
+from trackstop.tracking.delivery.remote_run import Remote
+from trackstop.tracking.delivery.translate import Translator, identity_tags
 from trackstop.tracking.figure import RunCurves, draw_run
-from trackstop.tracking.publish import Publication, Step
-from trackstop.tracking.remote import Remote
-from trackstop.tracking.translate import Translator, identity_tags
 
 _DESCRIPTION = "mlflow.note.content"
 _SIGNATURE = "*Written by trackstop.*"

@@ -17,9 +17,9 @@ from trackstop.journal.folder import RunFolder
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Record
 from trackstop.tracking import failures
-from trackstop.tracking.pulse import Pulse
+from trackstop.tracking.delivery.progress import Pulse
+from trackstop.tracking.delivery.translate import Entity, identity_tags
 from trackstop.tracking.store import connect
-from trackstop.tracking.translate import Entity, identity_tags
 from trackstop.uris import redact, sqlite_file
 
 

@@ -1,0 +1,1 @@
+"""Carrying journals into MLflow. Only the shipper process runs this."""

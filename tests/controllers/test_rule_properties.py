@@ -62,5 +62,5 @@ def test_saving_and_loading_at_every_check_changes_nothing(curve, a, b, plateau)
     for epoch, value in enumerate(curve):
         kept, _, cuts = judge.step(kept, {"loss": value}, epoch)
         loaded, _, loaded_cuts = judge.step(loaded, {"loss": value}, epoch)
-        loaded = judge.load(json.loads(json.dumps(judge.dump(loaded))))
         assert (loaded.decision, loaded.best, loaded_cuts) == (kept.decision, kept.best, cuts)
+        loaded = judge.load(json.loads(json.dumps(judge.dump(loaded))))

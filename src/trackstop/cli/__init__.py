@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from trackstop.cli.compare import compare
+from trackstop.cli.demo import demo
 from trackstop.cli.promote import promote, rollback
 from trackstop.cli.replay import replay
 from trackstop.cli.sync import sync
@@ -30,6 +31,7 @@ def main() -> None:
 
 
 main.add_command(compare)
+main.add_command(demo)
 main.add_command(promote)
 main.add_command(replay)
 main.add_command(rollback)

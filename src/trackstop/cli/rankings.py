@@ -44,13 +44,14 @@ def show(runs: pd.DataFrame, top: int | None = None) -> None:
         console.print("There are no runs of trackstop to compare yet.")
     elif len(groups) > 1:
         console.print(f"{len(groups)} groups of runs, which cannot be ranked against each other.\n")
-    for basis, rows in groups.items():
+    for position, (basis, rows) in enumerate(groups.items()):
+        if position:
+            console.print()
         shown = f"the best {top} of {len(rows):,} runs; --top shows more"
         console.print(
             printable(f"{basis}: {shown}" if len(rows) > top else str(basis)), style="bold"
         )
         console.print(_table(rows[:top]))
-        console.print()
 
 
 def printable(text: str) -> str:
@@ -71,6 +72,7 @@ def _table(rows: list[_Row]) -> Table:
         Column("params", overflow="fold"),
         box=box.SIMPLE_HEAD,
         show_edge=False,
+        pad_edge=False,
         collapse_padding=True,
     )
     for row in rows:

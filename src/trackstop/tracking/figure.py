@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
 _Series = NDArray[np.float64]
@@ -127,9 +127,11 @@ def _scale(axes: Axes, series: Sequence[_Series]) -> None:
     """Use a log scale where a linear one would flatten everything near the best value."""
     seen = np.concatenate(series)
     seen = seen[~np.isnan(seen)]
-    if len(seen) and 1e-100 < seen.min() < seen.max() / 30 < 1e100:
+    if len(seen) and 1e-100 < seen.min() < seen.max() / 10 < 1e100:
         axes.set_yscale("log")
         axes.minorticks_off()
+        if seen.max() < 300 * seen.min():
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     else:
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

@@ -1,0 +1,34 @@
+"""`trackstop demo`."""
+
+import click
+
+from trackstop.cli import options
+from trackstop.uris import resolve_uri
+
+
+@click.command()
+@options.tracking_uri
+def demo(tracking_uri: str | None) -> None:
+    """Train four small networks on digits, compare them, and promote and load the best."""
+    from trackstop import demo
+
+    uri = resolve_uri(tracking_uri)
+    for name, config in demo.CONFIGS.items():
+        demo.train(name, config, uri)
+
+    from trackstop.cli import rankings
+    from trackstop.tracking.compare import compare
+    from trackstop.tracking.promote import promote
+
+    _step(f"trackstop compare {demo.NAME}")
+    rankings.show(compare(demo.NAME, tracking_uri=uri))
+    _step(f"trackstop promote {demo.NAME}")
+    click.echo(promote(demo.NAME, tracking_uri=uri).reason)
+    _step(f'In a new process: mlflow.pyfunc.load_model("{demo.CHAMPION}")')
+    click.echo(f"Test accuracy: {demo.champion_accuracy(uri):.1%}, on images that chose nothing.")
+    store = " with the same --tracking-uri" if tracking_uri else ""
+    click.echo(f"\nTo see the runs in MLflow: trackstop ui {demo.NAME}{store}")
+
+
+def _step(title: str) -> None:
+    click.secho(f"\n> {title}", bold=True)

@@ -23,10 +23,10 @@ class Started(Event):
 
 @dataclass(frozen=True)
 class EpochStarted(Event):
-    """`run.epochs(total)` is about to yield `epoch`."""
+    """An epoch begins. `total` is None if a framework's loop has no limit."""
 
     epoch: int
-    total: int
+    total: int | None
 
 
 @dataclass(frozen=True)

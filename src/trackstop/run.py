@@ -42,7 +42,7 @@ class Run:
         self._entered = self._open = self._finished_before = False
         self._logbook: Logbook | None = None
         self._loaded: Mapping[str, Any] | None = None
-        self._last_state: dict[str, Any] | None = None
+        self._last_progress: dict[str, Any] | None = None
         self._result: Result | None = None
 
     def log(
@@ -106,6 +106,11 @@ class Run:
         require_int("n", n, 0)
         return self._loop.epochs(int(n))
 
+    def _reach(self, epoch: int, limit: int | None) -> Decision:
+        """`epochs` for the framework adapters, whose loops may have no limit or outlast a stop."""
+        self._loop.reach(epoch, limit)
+        return self._loop.standing.decision
+
     def restore_best(self) -> None:
         """Put the best weights into the model now, as leaving the block will. All ranks call it."""
         self._given("restore_best")
@@ -138,11 +143,11 @@ class Run:
 
         Only rank 0's can be loaded. It holds no weights.
         """
-        if self._last_state is not None:
-            return self._last_state
-        self._given("state_dict")
+        if self._last_progress is None:
+            self._given("state_dict")
+        progress = self._last_progress or self._loop.state_dict()
         bookmark = self._logbook and self._logbook.bookmark()
-        return {"format": FORMAT, "bookmark": bookmark, "progress": self._loop.state_dict()}
+        return {"format": FORMAT, "bookmark": bookmark, "progress": progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Before the block is entered: go on with the run of `state_dict`, even if it had ended."""
@@ -219,7 +224,7 @@ class Run:
         )
         self._entered = True
         if self._finished_before:
-            end = ranks.from_lead(lambda: self._logbook and self._logbook.ending)
+            end = ranks.from_lead(lambda: self._logbook.ending if self._logbook else {})
             stopped = Stopped(end["reason"], end["message"])
             loop.standing = replace(loop.standing, best=trainee.recall_best(), stopped=stopped)
             if loop.standing.best:
@@ -228,6 +233,8 @@ class Run:
             loop.attach(self._hooks)
             if progress := self._loaded["progress"] if self._loaded else trainee.restore_state():
                 loop.load_state_dict(progress, trainee.recall_best())
+            if self._loaded:  # Whoever loads a stopped run wants more of it; the rules judge anew.
+                loop.standing = replace(loop.standing, stopped=None)
         if self._logbook:
             self._logbook.ship()
         self._open = True
@@ -241,7 +248,7 @@ class Run:
         failure = None
         try:
             if self._open and not self._finished_before:
-                self._last_state = self.state_dict()
+                self._last_progress = self._loop.state_dict()
             self._open = False
             self._audience.hush()
             self._hooks.close()

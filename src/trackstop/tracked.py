@@ -106,4 +106,6 @@ def track(
         register=register,
         state=state,
     )
+    if resume is not None:
+        setup.require_resumable()
     return Run(setup, to, audience, distributed)

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trackstop.controllers.decay import Cut, ExponentialDecay, LinearWarmup, PlateauDecay, Schedule
 from trackstop.events import Event, RateChanged
 from trackstop.pytorch import schedulers
+from trackstop.pytorch.optimizers import is_inner_step
 
 _log = logging.getLogger("trackstop")
 
@@ -122,6 +123,8 @@ class Rates:
         self._trained, self.has_stepped = self._shown, True
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if is_inner_step(optimizer):
+            return
         index = self._optimizers.index(optimizer)
         warming = self._warmup is not None and self._warmup.share(self._steps[index]) < 1
         self._steps[index] += 1

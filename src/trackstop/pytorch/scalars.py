@@ -1,5 +1,7 @@
 """Turning what users log into numbers, without waiting for a GPU or holding a graph."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,12 +24,17 @@ class Pending:
 
     def ready(self) -> bool:
         """Whether `float` would return without waiting for CUDA."""
-        return self._arrived is None or self._arrived.query()
+        with suppress(RuntimeError):
+            return self._arrived is None or self._arrived.query()
+        return True
 
     def __float__(self) -> float:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return float(self._value.item())
+        try:
+            if self._arrived is not None:
+                self._arrived.synchronize()
+            return float(self._value.item())
+        except RuntimeError:  # The device has failed; the loop's next operation reports it.
+            return math.nan
 
 
 def scalar(key: str, value: Any) -> float | Pending:

@@ -66,8 +66,9 @@ class Trainee:
         """Put the best weights back, on every rank."""
         if self._holds_weights:
             put_weights(self._model, self.best_weights())
-        if not self._sharded and self._ranks.world > 1:
-            self._ranks.copy_from_lead(weights_of(self._model).values())
+        if self._ranks.world > 1:  # Even a sharded model has buffers that each rank keeps whole.
+            tensors = weights_of(self._model).values()
+            self._ranks.copy_from_lead(t for t in tensors if not hasattr(t, "device_mesh"))
 
     def best_weights(self) -> dict[str, Any]:
         """The best weights as this rank holds them: from memory, or after a resume from disk."""
@@ -83,7 +84,7 @@ class Trainee:
 
         def read() -> Best | None:
             save = saves.newest(self._folder, "best")
-            return save and Best(**saves.header(save.files()[0])["about"])
+            return Best(**saves.header(save.files()[0])["about"]) if save else None
 
         return self._ranks.from_lead(read)
 
@@ -102,7 +103,7 @@ class Trainee:
 
     def keep_state(self, progress: Mapping[str, Any]) -> None:
         """Copy everything that a resume needs, with the run's own `progress`."""
-        state = {
+        state: dict[str, Any] = {
             "progress": progress,
             "random": random_state(),
             "extras": extra_state(self._extras),
@@ -155,7 +156,7 @@ class Trainee:
 
 def extra_state(extras: Mapping[str, Any]) -> dict[str, Any]:
     """The state of each object of `state=`."""
-    state = {}
+    state: dict[str, Any] = {}
     for name, extra in extras.items():
         if isinstance(extra, torch.Generator):
             state[name] = extra.get_state()

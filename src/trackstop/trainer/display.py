@@ -86,7 +86,8 @@ class Display:
         return self._checked.epoch if self._checked else self._started.epoch
 
     def _title(self) -> str:
-        limit = f" ({self._position() + 1}/{self._epoch.total})" if self._epoch else ""
+        total = self._epoch and self._epoch.total
+        limit = f" ({self._position() + 1}/{total})" if total else ""
         return " ".join(filter(None, [self._started.name, f"epoch {self._position()}{limit}"]))
 
     def _figures(self) -> str:

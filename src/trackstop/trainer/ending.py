@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 from typing import Any
 
 from trackstop import names
@@ -17,6 +18,9 @@ _log = logging.getLogger("trackstop")
 
 def cut_short(error: BaseException, terminating: bool) -> Stopped:
     """The ending for an exception. Its text is left out, since it may hold anything."""
+    optuna = sys.modules.get("optuna")
+    if optuna and isinstance(error, optuna.TrialPruned):
+        return Stopped("pruned", "Optuna pruned the trial.")
     if isinstance(error, KeyboardInterrupt):
         return Stopped("interrupted", "Training was interrupted with Ctrl-C.")
     if isinstance(error, SystemExit) and (terminating or error.code in (None, 0, 143)):

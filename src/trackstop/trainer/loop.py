@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -125,13 +126,23 @@ class Loop:
         if self._logbook:
             self._logbook.epochs(limit)
         while self._looped < limit and self.standing.stopped is None:
-            self.epoch = self._looped
-            self._setup.regularization.set_epoch(self.epoch)
-            self._audience.tell(EpochStarted(self.epoch, limit))
+            self._begin_epoch(self._looped, limit)
             yield self.epoch
             with self._signals.held():
                 self._looped += 1
                 self._end_epoch()
+
+    def reach(self, epoch: int, limit: int | None) -> None:
+        """Follow a loop that a framework owns into `epoch`, closing the one before."""
+        self._limit = sys.maxsize if limit is None else limit
+        if self._logbook and limit is not None:
+            self._logbook.epochs(limit)
+        if epoch >= self._looped:  # Here it counts the epochs begun.
+            if self._looped:
+                with self._signals.held():
+                    self._end_epoch()
+            self._looped = epoch + 1
+            self._begin_epoch(epoch, limit)
 
     def check(
         self, shares: Mapping[str, tuple[float, float]], verdict: Sequence[Event] = ()
@@ -168,7 +179,7 @@ class Loop:
     ) -> tuple[dict[str, float], dict[str, Any]]:
         """The metrics and the context of a check, the same on every rank."""
         left = math.inf if self._limit is None else self._limit - 1 - self.epoch
-        mine = {
+        mine: dict[str, Any] = {
             "verdict": verdict,
             "rates": self._rates.trained(),
             "drops_left": self._rates.drops_left(left),
@@ -189,6 +200,11 @@ class Loop:
         if stop and self.standing.stopped is None:
             self.standing = replace(self.standing, stopped=stop)
             self._audience.tell(stop)
+
+    def _begin_epoch(self, epoch: int, limit: int | None) -> None:
+        self.epoch = epoch
+        self._setup.regularization.set_epoch(epoch)
+        self._audience.tell(EpochStarted(epoch, limit))
 
     def _end_plain_epoch(self) -> None:
         if self._before_loop is None:

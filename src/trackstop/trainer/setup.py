@@ -76,6 +76,22 @@ class Setup:
             "siblings": self.same,
         }
 
+    def require_resumable(self) -> None:
+        """Refuse to save an optimizer without the weights that it trains."""
+        saved = {id(parameter) for parameter in self.model.parameters()}
+        for extra in self.extras.values():
+            if not hasattr(extra, "parameters"):
+                saved |= {each.data_ptr() for each in _tensors_of(extra)}
+            else:
+                saved |= {id(parameter) for parameter in extra.parameters()}
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        trained = (p for group in groups for p in group["params"] if id(p) not in saved)
+        if lost := [parameter for parameter in trained if parameter.data_ptr() not in saved]:
+            raise ValueError(
+                f"The optimizer trains {len(lost)} tensors that are not in the model, so a resume "
+                "would lose them. Pass the modules that hold them in state=."
+            )
+
     def _params(self, users: dict[str, str], regularizers: Sequence[object]) -> dict[str, str]:
         referee = self.referee
         settings = {
@@ -136,6 +152,12 @@ class Setup:
             mode = self.referee.mode
             require(scheduler.mode == mode, f"{name} mode", scheduler.mode, f"the run's, {mode!r}")
             require(schedule.every == "check", "every", schedule.every, f"'check' for {name}")
+
+
+def _tensors_of(extra: Any) -> list[torch.Tensor]:
+    tensors: statefile.Tensors = {}
+    statefile.pack(extra_state({"": extra}), tensors)
+    return list(tensors.values())
 
 
 def _bare_optimizer(optimizer: Any) -> Optimizer:

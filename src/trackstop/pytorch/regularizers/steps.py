@@ -1,6 +1,5 @@
 """What happens around one optimizer's step: penalty gradients before, constraints after."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from trackstop.errors import TrackstopError
+from trackstop.pytorch.optimizers import is_built_in, is_inner_step
 from trackstop.pytorch.regularizers.max_norm import MaxNorm, Units
 from trackstop.pytorch.regularizers.penalties import Penalty
 from trackstop.pytorch.regularizers.shards import is_sharded, local
@@ -42,7 +42,6 @@ class StepHooks:
     def __init__(self, plan: Plan, optimizer: Optimizer) -> None:
         self._plan = plan
         self._optimizer = optimizer
-        self._built_in = type(optimizer).__module__.startswith("torch.optim.")
         self._batch_skipped = False
         self.stepped = False
 
@@ -58,7 +57,7 @@ class StepHooks:
     def _before(
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if self._is_inner_step():
+        if is_inner_step(self._optimizer):
             return None
         # A closure clears and recomputes the gradients, so the penalty has to follow it.
         if callable(kwargs.get("closure")):
@@ -77,7 +76,7 @@ class StepHooks:
             return None
         self._add_gradients()
         # A line search needs the value that goes with the gradient; torch's others never read it.
-        searches = isinstance(self._optimizer, LBFGS) or not self._built_in
+        searches = isinstance(self._optimizer, LBFGS) or not is_built_in(self._optimizer)
         if not (searches and isinstance(loss, Tensor | float)):
             return loss
         with torch.no_grad():
@@ -103,7 +102,7 @@ class StepHooks:
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         self.stepped = True
         skipped, self._batch_skipped = self._batch_skipped, False
-        if skipped or self._is_inner_step():
+        if skipped or is_inner_step(self._optimizer):
             return
         for penalty, selected in self._plan.shrinks:
             strength = penalty.coefficients[0] * penalty.share(selected)
@@ -128,19 +127,6 @@ class StepHooks:
             for (device, _), weights in alike.items():
                 for batch in _split(weights, _CPU_BATCH if device.type == "cpu" else _DEVICE_BATCH):
                     yield group, batch
-
-    def _is_inner_step(self) -> bool:
-        """Whether this is ``super().step()`` in a subclass, for which torch runs hooks again.
-
-        The stack is asked because a depth counter would go wrong after a step that raised.
-        """
-        if self._built_in:
-            return False
-        depth, frame = 0, inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step."):
-                depth += frame.f_locals.get("self") is self._optimizer
-        return depth > 1
 
 
 def _direction(group: Group) -> int:

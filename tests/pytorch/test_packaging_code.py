@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import zoo
 from support.packing import contents, holds, pack, served, weights_of
+from torch import nn
 
 from trackstop.errors import TrackstopError
 from trackstop.pytorch.packaging import Packager
@@ -214,3 +215,24 @@ def test_requirements_have_no_local_labels_and_the_users_own_win():
         f"scikit-learn=={importlib.metadata.version('scikit-learn')}",
         "timm",
     ]
+
+
+def test_a_librarys_own_hooks_keep_working_in_a_bundle(folder):
+    model, (_, batch) = zoo.bert(), zoo.text(4, 9)
+    pack(model, folder, **batch, output_hidden_states=True, register=CODE)
+    answer = served(folder).predict({name: tensor.numpy() for name, tensor in batch.items()})
+    expected = model(**batch, output_hidden_states=True).hidden_states[1]
+    np.testing.assert_allclose(answer["hidden_states_1"], expected.detach(), atol=1e-6)
+
+
+def test_a_sparse_buffer_is_bundled(folder):
+    class Propagating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("adjacency", torch.eye(3).flip(0).to_sparse())
+
+        def forward(self, x):
+            return torch.sparse.mm(self.adjacency, x.T).T
+
+    pack(Propagating(), folder, torch.randn(4, 3))
+    assert served(folder).predict(np.array([[1, 2, 3]])).tolist() == [[3, 2, 1]]

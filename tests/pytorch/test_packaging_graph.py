@@ -249,7 +249,7 @@ def test_a_parallel_model_is_packaged_without_its_process_group(
 
 
 @pytest.mark.parametrize("format", ["pt2", "code"])
-def test_what_forward_sends_to_a_gpu_by_name_stays_on_the_cpu(folder, format, monkeypatch):
+def test_what_forward_sends_to_a_gpu_by_name_stays_on_the_cpu(folder, format):
     device, name = torch.device("cuda"), "cuda:0"
     model = Custom(lambda m, x: m.linear(x.to(device)) + torch.ones(3, device=name).to(m.device))
     model.device = "cuda"

@@ -63,8 +63,8 @@ def test_compiled_models_are_observed_with_no_extra_compilation(build, how):
                 with torch.no_grad():
                     called(torch.randn(5, 8))
             if observe:
-                assert packager.state_dict()["inputs"]["tensors"].popitem()[1]["shape"] == [5, 8]
-                packager._outlined = None
+                [seen] = packager.state_dict()["inputs"]["tensors"].values()
+                assert seen["shape"] == [5, 8]
         return counter.frame_count
 
     assert train(observe=True) == train(observe=False)
@@ -204,6 +204,21 @@ def test_lengths_given_as_a_list_stay_an_input(folder):
     np.testing.assert_allclose(answer, model(tokens, lengths).detach(), atol=1e-6)
 
 
+def test_a_number_that_changes_between_calls_is_an_input_and_the_others_are_fixed(folder):
+    class Annealed(Net):
+        def forward(self, x, epoch, gain):
+            return self.linear(x) * gain / (1 + epoch)
+
+    model, x = Annealed().eval(), torch.randn(4, 8)
+    packager = Packager(model, REGISTER)
+    for epoch in range(3):
+        model(x, epoch, gain=2.0)
+    packager.package(weights_of(model), folder)
+    assert signature(folder) == {"x": [-1, 8], "epoch": []}
+    answer = served(folder).predict({"x": x.numpy(), "epoch": np.array(7)})
+    np.testing.assert_allclose(answer, model(x, 7, 2.0).detach(), atol=1e-6)
+
+
 def test_a_model_that_reads_text_is_refused_with_the_reason(folder):
     class Reader(Net):
         def forward(self, texts):
@@ -211,3 +226,39 @@ def test_a_model_that_reads_text_is_refused_with_the_reason(folder):
 
     with pytest.raises(TrackstopError, match=r"no tensor without texts \(list\)"):
         pack(Reader(), folder, ["one", "two"])
+
+
+def test_a_step_that_lightning_routes_through_forward_is_not_taken_for_it():
+    import lightning
+    from lightning.pytorch.strategies.strategy import _ForwardRedirection
+
+    class Module(Net, lightning.LightningModule):
+        def validation_step(self, batch, index):
+            return self(batch[0])
+
+    model = Module().eval()
+    packager = Packager(model, REGISTER)
+    batch = (torch.randn(4, 8), torch.arange(4))
+    _ForwardRedirection()(nn.DataParallel(model), model, "validation_step", batch, 0)
+    assert packager.state_dict()["inputs"]["tensors"]["x"]["shape"] == [4, 8]
+
+
+def test_fabrics_wrapper_is_left_behind(folder):
+    from lightning import Fabric
+
+    model = Fabric(accelerator="cpu", precision="bf16-mixed").setup(Net())
+    assert pack(model, folder, torch.randn(4, 8)).format == "pt2"
+    assert list(served(folder).module.state_dict()) == ["linear.weight", "linear.bias"]
+
+
+def test_validation_by_generating_leaves_the_training_call_to_serve():
+    model, (_, batch) = zoo.gpt(), zoo.text(2, 4)
+    packager = Packager(model, REGISTER)
+    model(**batch)
+    model.eval().generate(batch["input_ids"], max_new_tokens=2)
+    assert list(packager.state_dict()["inputs"]["tensors"]) == list(batch)
+
+
+def test_torchscript_is_refused_before_training():
+    with pytest.raises(TrackstopError, match=r"before torch\.jit\.script"):
+        Packager(unwrap(torch.jit.script(zoo.mlp())), REGISTER)

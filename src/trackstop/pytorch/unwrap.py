@@ -1,9 +1,10 @@
-"""The user's own module inside the wrappers of torch.compile, DDP and DataParallel."""
+"""The user's own module inside the wrappers of torch.compile, DDP, DataParallel and Fabric."""
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 _COMPILED = "_orig_mod"
+_FABRIC = "_original_module"
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -14,6 +15,8 @@ def unwrap(model: nn.Module) -> nn.Module:
         # Known by its child rather than its class, whose import takes a second.
         elif _COMPILED in model._modules:
             model = model.get_submodule(_COMPILED)
+        elif _FABRIC in model._modules:
+            model = model.get_submodule(_FABRIC)
         else:
             return model
 

@@ -22,6 +22,13 @@ _INPUTS = ("tensor", "array", "numbers")
 
 
 @dataclass(frozen=True)
+class Varying:
+    """A number that changes from call to call, and so is an input rather than a setting."""
+
+    number: float
+
+
+@dataclass(frozen=True)
 class Call:
     """The arguments of a forward pass.
 
@@ -125,6 +132,8 @@ class _Reader:
         return [pair for pair in pairs if pair[1] and isinstance(pair[0], str | int)]
 
     def read(self, value: Any, name: str) -> Template | None:
+        if isinstance(value, Varying):
+            return self._input("numbers", name, torch.from_numpy(np.array(value.number)))
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
@@ -148,7 +157,8 @@ class _Reader:
 
     def _sequence(self, items: list[Any] | tuple[Any, ...], name: str) -> Template:
         numbers = bool(items) and all(isinstance(item, Real) for item in items)
-        if numbers and isinstance(items, list) and len(items) in self._batch_sizes:
+        sizes = isinstance(items, tuple) and len(items) <= 3  # As in ``size=(32, 32)``.
+        if numbers and not sizes and len(items) in self._batch_sizes:
             return self._input("numbers", name, torch.tensor(items))  # One a row, as lengths are.
         read = [self.read(item, f"{name}_{i}") or {"value": None} for i, item in enumerate(items)]
         return {"list" if isinstance(items, list) else "tuple": read}
@@ -167,7 +177,8 @@ def _without(template: Template, name: str) -> Template:
     if kind in ("list", "tuple"):
         return {kind: [_without(item, name) for item in content]}
     if kind in ("dict", "fields"):
-        kept = [pair for pair in content if kind == "fields" or pair[1] != {"tensor": name}]
+        gone = [{each: name} for each in _INPUTS] if kind == "dict" else []
+        kept = [pair for pair in content if pair[1] not in gone]
         return {kind: [[key, _without(item, name)] for key, item in kept]}
     return template
 

@@ -1,8 +1,8 @@
 """Keeping the work of packaging from showing in the training process, and the reverse."""
 
-import io
 import logging
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -68,6 +68,30 @@ def _silence() -> Iterator[None]:
             handler.addFilter(from_elsewhere)
             stack.callback(handler.removeFilter, from_elsewhere)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(redirect_stderr(io.StringIO()))
+        for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            muted: Any = _Muted(stream)
+            stack.callback(muted.release)
+            stack.enter_context(redirect(muted))
         yield
+
+
+class _Muted:
+    """A stream that drops what this thread writes, while other threads train and print on."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._thread: int | None = threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return (
+            len(text)
+            if threading.get_ident() == self._thread
+            else int(self._stream.write(text) or 0)
+        )
+
+    def release(self) -> None:
+        """Pass everything on from now, since a new log handler may have kept this stream."""
+        self._thread = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -10,7 +10,7 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from trackstop.pytorch.packaging.call import Call, capture
+from trackstop.pytorch.packaging.call import Call, Varying, capture
 from trackstop.pytorch.packaging.replica import served
 
 
@@ -25,6 +25,8 @@ class Observer:
     def __init__(self, model: nn.Module) -> None:
         self.training: Call | None = None
         self.validation: Call | None = None
+        self._numbers: dict[int | str, float] = {}
+        self._varying: set[int | str] = set()
         self._traced_training: Any = None
         self._traced_validation: Any = None
         self._forward = served(model).forward
@@ -44,7 +46,9 @@ class Observer:
             self.validation = self._copy(*self._traced_validation)
         if self.training is None and self._traced_training is not None:
             self.training = self._copy(*self._traced_training)
-        return self.validation or self.training
+        # Validation by `generate` passes caches, which a served model is never given.
+        calls = [call for call in (self.validation, self.training) if call]
+        return min(calls, key=lambda call: len(call.omitted), default=None)
 
     def close(self) -> None:
         """Remove the hook."""
@@ -84,11 +88,25 @@ class Observer:
                 self._traced_training = (args, kwargs)
             else:
                 self._traced_validation = (args, kwargs)
-        elif self.validation is None:
-            if not (module.training and torch.is_grad_enabled()):
-                self.validation = self._copy(args, kwargs)
-            elif self.training is None:
+        elif module.training and torch.is_grad_enabled():
+            if self.training is None and not _is_redirected(module):
                 self.training = self._copy(args, kwargs)
+        elif not _is_redirected(module):
+            self._note_validation(args, kwargs)
+
+    def _note_validation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Copy the first call, and any in which a number such as the epoch first changes."""
+        arguments = dict(enumerate(args)) | kwargs
+        changed = False
+        for key, value in arguments.items():
+            first = self._numbers.setdefault(key, value) if type(value) in (int, float) else None
+            if first is not None and first != value and key not in self._varying:
+                self._varying.add(key)
+                changed = True
+        if changed or self.validation is None:
+            arguments |= {k: Varying(v) for k, v in arguments.items() if k in self._varying}
+            marked = tuple(arguments[index] for index in range(len(args)))
+            self.validation = self._copy(marked, {name: arguments[name] for name in kwargs})
 
     def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         # Under export, tracing or vmap the tensors are stand-ins; a later call will do.
@@ -99,6 +117,11 @@ class Observer:
                     tensor.data_ptr()  # Raises for vmap's.
                 return call
         return None
+
+
+def _is_redirected(module: nn.Module) -> bool:
+    """Under DDP, Lightning runs `validation_step` by putting it in the place of `forward`."""
+    return getattr(vars(module).get("forward"), "__name__", None) == "wrapped_forward"
 
 
 def _remove(table: dict[int, Any], key: int) -> None:

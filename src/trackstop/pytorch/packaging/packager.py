@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trackstop.errors import TrackstopError
-from trackstop.pytorch.packaging import export, manifest, sizes, trim
+from trackstop.pytorch.packaging import manifest, sizes, trim
 from trackstop.pytorch.packaging.call import Call, capture, invent
 from trackstop.pytorch.packaging.isolation import isolated
 from trackstop.pytorch.packaging.loader import Tensors
@@ -145,6 +145,8 @@ class Packager:
         return sizes.survey(model, *trim.drop_labels(model, call, outputs))
 
     def _write(self, survey: sizes.Survey, folder: Path) -> Package:
+        from trackstop.pytorch.packaging import export  # Slow to import, and only needed now.
+
         register, data = self._register, folder / "data"
         data.mkdir()
         loader_name = manifest.write_loader(folder)

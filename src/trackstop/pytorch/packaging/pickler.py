@@ -2,8 +2,10 @@
 
 import copyreg
 import importlib
+import operator
 import re
 import sys
+from collections import OrderedDict
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -20,6 +22,10 @@ from trackstop.pytorch.packaging.replica import TRAINING_GEAR, on_cpu
 from trackstop.pytorch.packaging.requirements import Origins
 
 _SECRET = re.compile(r"(?i)(api.?key|access.?key|secret|passw(or)?d|credentials?|token)$")
+_PLAIN_REDUCE = {
+    object.__reduce_ex__,
+    *(c.__reduce__ for c in (object, OrderedDict, SimpleNamespace)),
+}
 _BULKY = (*TRAINING_GEAR, FunctionType, MethodType)  # A function brings its globals.
 
 
@@ -123,13 +129,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _instance(self, value: Any) -> Any:
         cls = type(value)
         new = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
+        if not {cls.__reduce__, cls.__reduce_ex__} <= _PLAIN_REDUCE:
+            return NotImplemented
         if is_attribute_dict(cls):
-            return *new, None, None, iter(self._kept(cls, value).items())
+            return (
+                *new,
+                self._kept(cls, vars(value)) or None,
+                None,
+                iter(self._kept(cls, value).items()),
+            )
         if isinstance(value, nn.Module):
             # A parametrized module refuses to be pickled, only because of its made-up class.
             parametrized = nn.utils.parametrize.is_parametrized(value)
             state: Any = vars(value) if parametrized else value.__getstate__()
-            return *new, self._kept(cls, state) if isinstance(state, dict) else state
+            if isinstance(state, dict):
+                state = self._kept(cls, state) | _enrolment(value)
+            return *new, state
         if self.reach.is_users(cls) and _is_just_attributes(cls):
             return *new, self._kept(cls, vars(value))
         return NotImplemented
@@ -140,8 +155,22 @@ def _same(value: Any) -> Any:
     return list.pop, ([value],)
 
 
+def _enrolment(module: nn.Module) -> dict[str, Any]:
+    """State whose loading repeats what a Transformers model's constructor does to a global.
+
+    Without that entry, the model returns no hidden states or attentions in a new process.
+    """
+    capturing, name = sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY"
+    recordable = getattr(module, "_can_record_outputs", None)
+    if not recordable or not hasattr(capturing, name):
+        return {}
+    return {
+        "_enrolled": _Loads(operator.setitem, _Loads(getattr, capturing, name), module, recordable)
+    }
+
+
 def _is_just_attributes(cls: type) -> bool:
-    hooks = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__")
+    hooks = ("__new__", "__getstate__")
     plain = all(getattr(cls, hook) is getattr(object, hook) for hook in hooks)
     slotted = any(vars(base).get("__slots__") for base in cls.__mro__)
     return cls is SimpleNamespace or (plain and cls.__dictoffset__ != 0 and not slotted)

@@ -23,7 +23,9 @@ Tensors = dict[str, torch.Tensor]
 def undone(model: nn.Module) -> Iterator[None]:
     """Take back what a forward pass writes to attributes and buffers."""
     modules = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    buffers = [
+        (buffer, buffer.clone()) for buffer in model.buffers() if buffer.layout == torch.strided
+    ]
     try:
         yield
     finally:

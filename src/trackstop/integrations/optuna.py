@@ -1,0 +1,59 @@
+"""A listener that reports a run's checks to an Optuna trial, and honours its pruner."""
+
+import math
+import sys
+
+from trackstop import events
+from trackstop.errors import require
+from trackstop.integrations.extras import needs
+from trackstop.result import Result
+
+with needs("optuna"):
+    import optuna
+
+
+class OptunaListener:
+    """Pass one per trial in `listeners=`, of `track` or of a framework's callback.
+
+    Each check reports the monitor, with the check's index as the step. If the pruner says so, the
+    run ends as pruned. Leaving a pruned run raises `optuna.TrialPruned`, once it is delivered.
+
+    Args:
+        trial: The objective's trial. It gets the user attributes `trackstop.run_id`,
+            `trackstop.reason` and `trackstop.model_uri`.
+    """
+
+    def __init__(self, trial: optuna.trial.BaseTrial) -> None:
+        require(isinstance(trial, optuna.trial.BaseTrial), "trial", trial, "the objective's trial")
+        self._trial = trial
+        # A fixed or frozen trial, as used to train the winner again, has no study.
+        self._directions = trial.study.directions if isinstance(trial, optuna.Trial) else []
+        expected = "a trial of a study with one objective, since Optuna prunes no other"
+        require(len(self._directions) < 2, "trial", trial, expected)
+
+    def __call__(self, event: events.Event) -> events.Stopped | None:
+        """Take one event of the run."""
+        match event:
+            case events.Started():
+                self._require_direction(event)
+            case events.Checked():
+                self._trial.report(event.value, event.index)
+                ignored = event.best_value is None and math.isfinite(event.value)  # ignore_first
+                if not ignored and self._trial.should_prune():
+                    return events.Stopped("pruned", f"Optuna pruned trial {self._trial.number}.")
+            case events.Finished():
+                self._finish(event.result)
+        return None
+
+    def _require_direction(self, started: events.Started) -> None:
+        """With opposite directions, the pruner would end the best trials."""
+        wanted = f"{started.mode}imize"
+        for direction in (each.name.lower() for each in self._directions):
+            expected = f"{wanted!r} to create_study, or monitor what the objective returns"
+            require(direction == wanted, "direction", direction, expected)
+
+    def _finish(self, result: Result) -> None:
+        for field in ("run_id", "reason", "model_uri"):
+            self._trial.set_user_attr(f"trackstop.{field}", getattr(result, field))
+        if result.reason == "pruned" and not isinstance(sys.exception(), optuna.TrialPruned):
+            raise optuna.TrialPruned(result.message)

@@ -70,7 +70,7 @@ class Ranks:
         """Give each tensor, in place, the content that it has on rank 0."""
         for tensor in values if self.world > 1 else ():
             if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
-                content = tensor.cpu().contiguous()
+                content = tensor.detach().cpu().contiguous()
                 dist.broadcast(content.reshape(-1).view(torch.uint8), src=0, group=self._group)
                 tensor.copy_(content)
 

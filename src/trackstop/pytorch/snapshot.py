@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from trackstop.pytorch.statefile import Tensors, pack, unpack
 
 # A copy stays on a GPU only if this share of the GPU is still free beside two such copies.
 _DEVICE_HEADROOM = 0.25
+_FORM = attrgetter("shape", "dtype", "device")
 
 
 class Snapshot:
@@ -23,7 +25,10 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.tree: Any = None
-        self._places: dict[str, int] = {}
+        self._names: list[str] = []
+        self._forms: list[tuple[Any, ...]] = []
+        self._places: list[int] = []  # For each tensor, the first of those that it is tied to.
+        self._groups: dict[torch.device, list[int]] = {}
         self._buffers: dict[int, torch.Tensor] = {}
         self._in_flight: list[tuple[torch.cuda.Event, list[int], list[torch.Tensor]]] = []
         self._lock = threading.Lock()
@@ -34,16 +39,11 @@ class Snapshot:
         """Copy `state`. Tied tensors are copied once."""
         tensors: Tensors = {}
         self.tree = pack(state, tensors)
-        self._places, self._in_flight = {}, []
-        seen: dict[object, int] = {}
-        by_device: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
-        for name, tensor in tensors.items():
-            device = tensor.device
-            identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, device)
-            self._places[name] = place = seen.setdefault(identity, len(seen))
-            by_device[device][place] = tensor
-        for device, group in by_device.items():
-            places, sources = list(group), list(group.values())
+        self._names, self._in_flight = list(tensors), []
+        live = list(tensors.values())
+        self._plan(live)
+        for device, places in self._groups.items():
+            sources = [live[place] for place in places]
             if device.type != "cuda":
                 torch._foreach_copy_(self._reuse(places, sources), sources)
                 continue
@@ -66,18 +66,38 @@ class Snapshot:
                         torch._foreach_copy_(self._reuse(places, staged), staged, non_blocking=True)
                         stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
                 self._in_flight.pop()
-        return {name: self._buffers[place] for name, place in self._places.items()}
+        return {
+            name: self._buffers[place]
+            for name, place in zip(self._names, self._places, strict=True)
+        }
 
     def state(self) -> Any:
         """The state as it was, made of the tensors that `tensors` gives."""
         return unpack(self.tree, self.tensors())
 
+    def _plan(self, live: list[torch.Tensor]) -> None:
+        """Find the ties and the devices, and give up the buffers that no longer fit."""
+        forms = list(map(_FORM, live))
+        if forms != self._forms:
+            fits = lambda at: forms[at : at + 1] == self._forms[at : at + 1]  # noqa: E731
+            self._buffers = {at: buffer for at, buffer in self._buffers.items() if fits(at)}
+        addresses = list(map(torch.Tensor.data_ptr, live))
+        places = list(range(len(live)))
+        if len(set(addresses)) < len(live):
+            first: dict[object, int] = {}
+            identities = zip(addresses, forms, map(torch.Tensor.stride, live), strict=True)
+            places = [first.setdefault(identity, at) for at, identity in enumerate(identities)]
+        if (forms, places) != (self._forms, self._places):
+            self._forms, self._places, self._groups = forms, places, defaultdict(list)
+            for place in dict.fromkeys(places):
+                self._groups[live[place].device].append(place)
+
     def _reuse(self, places: Sequence[int], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        buffers = self._buffers
         for place, tensor in zip(places, like, strict=True):
-            buffer = self._buffers.get(place)
-            if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
-                self._buffers[place] = _allocate(tensor)
-        return [self._buffers[place] for place in places]
+            if place not in buffers:
+                buffers[place] = _allocate(tensor)
+        return [buffers[place] for place in places]
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:

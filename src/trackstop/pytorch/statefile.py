@@ -5,6 +5,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from trackstop.journal import records, saves
 Tensors = dict[str, torch.Tensor]
 
 _PLAIN = (type(None), bool, int, float, str)
+_STORABLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -39,6 +41,12 @@ def pack(value: Any, tensors: Tensors, path: str = "") -> Any:
         return _pack_tensor(value, tensors, path)
     if isinstance(value, Mapping):
         prefix = f"{path}/" if path else ""
+        if _are_plain_tensors(value):  # Most state is, and it may have thousands of entries.
+            keys = list(value)
+            paths = [prefix + key for key in keys] if prefix else keys
+            if tensors.keys().isdisjoint(paths):
+                tensors.update(zip(paths, value.values(), strict=True))
+                return {"tensors": [prefix, keys]}
         pairs = [[pack(k, tensors), pack(v, tensors, f"{prefix}{k}")] for k, v in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     if isinstance(value, list | tuple | set | frozenset | deque):
@@ -69,6 +77,9 @@ def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     ((kind, content),) = tree.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "tensors":
+        prefix, keys = content
+        return {key: tensors[prefix + key] for key in keys}
     content = unpack(content, tensors)
     match kind:
         case "dict":
@@ -137,8 +148,17 @@ def read_weights(files: Sequence[Path]) -> dict[str, Any]:
     return weights
 
 
+def _are_plain_tensors(mapping: Mapping[Any, Any]) -> bool:
+    values = mapping.values()
+    kinds = set(map(type, values))
+    if not kinds <= {torch.Tensor, torch.nn.Parameter} or set(map(type, mapping)) != {str}:
+        return False
+    forms = set(map(attrgetter("layout", "dtype", "is_meta"), values))
+    return all(form == torch.strided and t in _STORABLE and not meta for form, t, meta in forms)
+
+
 def _pack_tensor(tensor: torch.Tensor, tensors: Tensors, path: str) -> Any:
-    if type(tensor) is not torch.Tensor and hasattr(tensor, "__create_chunk_list__"):
+    if hasattr(tensor, "__create_chunk_list__"):
         (chunk,) = tensor.__create_chunk_list__()  # torch.distributed.checkpoint's protocol.
         local = tensor.to_local()  # type: ignore[attr-defined]
         return {"shard": [pack(local, tensors, path), list(tensor.shape), list(chunk.offsets)]}

@@ -12,7 +12,11 @@ from trackstop.pytorch.unwrap import plain_key, unwrap
 
 def weights_of(model: torch.nn.Module) -> dict[str, Any]:
     """The live state of `model`, named as if it were neither compiled nor wrapped."""
-    return {plain_key(key): value for key, value in unwrap(model).state_dict().items()}
+    module = unwrap(model)
+    # Detaching each tensor takes as long as copying it, but an override may take no options.
+    standard = getattr(module.state_dict, "__func__", None) is torch.nn.Module.state_dict
+    state = module.state_dict(keep_vars=True) if standard else module.state_dict()
+    return dict(zip(map(plain_key, state), state.values(), strict=True))
 
 
 def is_sharded(model: torch.nn.Module) -> bool:

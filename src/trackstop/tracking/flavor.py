@@ -8,7 +8,7 @@ from typing import Any
 
 import mlflow
 import numpy as np
-import yaml  # type: ignore[import-untyped]
+import yaml
 from mlflow.models import Model, ModelSignature
 from mlflow.models.utils import _save_example
 from mlflow.types import Schema, TensorSpec

@@ -8,28 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trackstop.errors import require
-from trackstop.uris import redact
+from trackstop.masking import MASK, is_secret, mask_text
 
-MASK = "***"
-
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORD = re.compile(
-    r"\w*(password|passwd|passphrase|apikey)s?|pwd|secrets?|credentials?|authorization|bearer"
-)
-_SECRET_ENDING = re.compile(
-    r"(?:^| )(?:(?:api|access|secret|private|auth|license|account|service|encryption|subscription"
-    r"|ssh|wandb|openai|anthropic|hf|aws|comet|neptune) ?keys?|auth|cookie|connection string"
-    r"|webhook(?: url)?|(?:db|user) pass|(?:api|auth|access|hf) ?tokens?)$"
-)
-# Tokens of a vocabulary, and counts of them.
-_TEXT_TOKEN = re.compile(
-    r"(?:^| )(?:pad|padding|eos|bos|unk|sep|cls|mask|start|end|stop|special|blank|image|class"
-    r"|per|max|min|first|last|next|prefix|suffix|placeholder|eot|sos|oov) token$"
-)
-_SECRET_VALUE = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|AKIA[A-Z0-9]{16}"
-    r"|xox[abps]-[\w-]{10,}|dapi[0-9a-f]{32})"
-)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # Settings that only decide when training ends, so a resume may change them.
 _LIMIT = re.compile(
@@ -51,7 +31,7 @@ def flatten(option: str, given: object) -> dict[str, str]:
         while key in flat:  # {"a.b": 1} beside {"a": {"b": 2}}
             key += "_"
         text = _ADDRESS.sub("", str(_masked(key, value)))
-        flat[key] = _SECRET_VALUE.sub(MASK, redact(text))
+        flat[key] = mask_text(text)
     return flat
 
 
@@ -89,7 +69,7 @@ def _leaves(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
 def _masked(key: str, value: Any) -> Any:
     if value is None or isinstance(value, bool):
         return value
-    if _is_secret(key, value):
+    if is_secret(key, value):
         return MASK
     if inner := _fields(value):
         return {name: _masked(str(name), item) for name, item in inner.items()}
@@ -98,12 +78,3 @@ def _masked(key: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_masked("", item) for item in value)
     return value
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    words = [word.lower() for word in _WORDS.findall(key)]
-    phrase = " ".join(words)
-    if any(map(_SECRET_WORD.fullmatch, words)) or _SECRET_ENDING.search(phrase):
-        return True
-    is_token = words[-1:] == ["token"] and not isinstance(value, int | float)
-    return is_token and not _TEXT_TOKEN.search(phrase)

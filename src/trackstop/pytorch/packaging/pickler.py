@@ -3,7 +3,6 @@
 import copyreg
 import importlib
 import operator
-import re
 import sys
 from collections import OrderedDict
 from pathlib import Path
@@ -16,12 +15,12 @@ import torch
 from cloudpickle import cloudpickle as by_value
 from torch import nn
 
+from trackstop.masking import is_secret
 from trackstop.pytorch.packaging.bytecode import closure, enclosed, reads
 from trackstop.pytorch.packaging.reach import Reach, is_attribute_dict
 from trackstop.pytorch.packaging.replica import TRAINING_GEAR, on_cpu
 from trackstop.pytorch.packaging.requirements import Origins
 
-_SECRET = re.compile(r"(?i)(api.?key|access.?key|secret|passw(or)?d|credentials?|token)$")
 _PLAIN_REDUCE = {
     object.__reduce_ex__,
     *(c.__reduce__ for c in (object, OrderedDict, SimpleNamespace)),
@@ -202,7 +201,7 @@ def _without_secrets(value: Any, reach: Reach) -> Any:
     kept = {
         key: _without_secrets(item, reach)
         for key, item in value.items()
-        if not (isinstance(key, str) and isinstance(item, str) and _SECRET.search(key))
+        if not (isinstance(key, str) and isinstance(item, str) and is_secret(key, item))
         or reach.needs(dict, key)
     }
     # Otherwise the very object, which other code may share and write to.

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export MLFLOW_DISABLE_TELEMETRY := true
+export AWS_EC2_METADATA_DISABLED := true
+
+.PHONY: demo test test-team test-oldest test-install lint bench soak
+
+demo: $(VENV)/.base
+	$(BIN)/trackstop demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# Starts PostgreSQL, an S3 service and an MLflow server on loopback.
+test-team: $(VENV)/.test $(VENV)/.team
+	$(BIN)/pytest -m team
+
+# The suite on the oldest torch and MLflow that pyproject.toml allows.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# The demo, installed outside the checkout from a wheel and from a git URL.
+test-install: $(VENV)/.lint
+	PYTHON=$(BIN)/python bash .ci/install-check
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+BENCHMARKS ?= logging_cost snapshots regularizers whole_script frameworks registry
+bench: $(VENV)/.test
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
+
+soak:
+	$(MAKE) bench BENCHMARKS="soak scale"
+
+CONSTRAINTS ?= constraints.txt
+$(VENV)/.base: pyproject.toml $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.team $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e '.[$*]'
+	touch $@

@@ -1,0 +1,34 @@
+"""The public names. `__init__.py` imports each from its home here when it is first used."""
+
+from . import classic as classic
+from . import events as events
+from .controllers.decay import ExponentialDecay as ExponentialDecay
+from .controllers.decay import LinearWarmup as LinearWarmup
+from .controllers.decay import PlateauDecay as PlateauDecay
+from .controllers.decay import Schedule as Schedule
+from .controllers.protocol import Observation as Observation
+from .controllers.protocol import StopRule as StopRule
+from .controllers.prune import Prune as Prune
+from .controllers.referee import Decision as Decision
+from .controllers.replay import replay as replay
+from .controllers.stopping import AllOf as AllOf
+from .controllers.stopping import EarlyStopping as EarlyStopping
+from .controllers.stopping import Threshold as Threshold
+from .controllers.stopping import TimeLimit as TimeLimit
+from .controllers.trend import TrendStopping as TrendStopping
+from .errors import TrackstopError as TrackstopError
+from .loading import load_weights as load_weights
+from .pytorch.ranks import Weighted as Weighted
+from .pytorch.regularizers import L1 as L1
+from .pytorch.regularizers import L2 as L2
+from .pytorch.regularizers import Dropout as Dropout
+from .pytorch.regularizers import ElasticNet as ElasticNet
+from .pytorch.regularizers import MaxNorm as MaxNorm
+from .register import Register as Register
+from .result import Result as Result
+from .run import Run as Run
+from .shipping.sync import sync as sync
+from .tracked import track as track
+from .tracking.compare import compare as compare
+from .tracking.promote import promote as promote
+from .tracking.promote import rollback as rollback

@@ -1,0 +1,151 @@
+"""How long the loop stands still for a new best or a resume state. It needs no MLflow."""
+
+import itertools
+import shutil
+import statistics
+import time
+import warnings
+
+from measure import median_seconds, report, scratch, seconds, shown
+
+import psutil
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import trackstop as ts
+
+MB = 1_000_000
+CPU_SIZES = [(1, 10), (40, 5000), (400, 100), (400, 5000), (2000, 100)]
+OFFLINE = {"offline": True, "directory": "runs", "progress": False}
+
+
+def model_of(megabytes, tensors, device):
+    size = megabytes * MB // 4 // tensors
+    return nn.ParameterList(torch.ones(size, device=device) for _ in range(tensors))
+
+
+def settled(work, device):
+    """Count the time that the GPU's stream stands still, too."""
+
+    def call():
+        work()
+        if device == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    return call
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+def peers(model, device, repeats):
+    state, pending = model.state_dict(), []
+    buffers = [torch.zeros_like(tensor) for tensor in state.values()]
+    options = {}
+    if device == "cuda":  # With its pinned memory kept from one save to the next.
+        options["async_stager"] = DefaultStager(StagingOptions(True, False, False, True))
+
+    def finish():
+        while pending:
+            pending.pop().result()
+        shutil.rmtree("dcp", ignore_errors=True)
+
+    def save_async():
+        answer = dcp.async_save(model.state_dict(), checkpoint_id="dcp", no_dist=True, **options)
+        pending.append(getattr(answer, "upload_completion", answer))
+
+    copy = settled(lambda: torch._foreach_copy_(buffers, list(model.state_dict().values())), device)
+    times = {
+        "copy": median_seconds(copy, 3 * repeats, lambda: time.sleep(0.05)),
+        "torch_save": median_seconds(lambda: torch.save(model.state_dict(), "model.pt"), 3),
+        "async_save": median_seconds(settled(save_async, device), repeats, finish),
+    }
+    finish()
+    return times
+
+
+def stalls(megabytes, tensors, device="cpu", repeats=7):
+    model, job = (
+        model_of(megabytes, tensors, device),
+        f"{megabytes:,} MB in {tensors:,} tensors on {device}",
+    )
+    theirs, better = peers(model, device, repeats), itertools.count(0, -1)
+    before = resident()
+    with ts.track(model, **OFFLINE) as run:
+        check, written = (
+            settled(lambda: run.check(val_loss=next(better)), device),
+            run._trainee.flush,
+        )
+        first = seconds(check)
+        report(f"{job}, a new best", median_seconds(check, repeats, written), **theirs)
+        written()
+        keeping_up = resident() - before
+        busy = median_seconds(check, 2 * repeats, lambda: time.sleep(0.05))
+        report(f"{job}, a new best while the last is written", busy, copy=theirs["copy"])
+        copies = [f"{size / megabytes / MB:.2f}" for size in (keeping_up, resident() - before)]
+    memory = f"; extra copies {copies[0]} when writes keep up, else {copies[1]}" * (megabytes > 100)
+    print(f"{job}, the first best {shown(first)}{memory}")
+    shutil.rmtree("runs")
+
+
+def resume_stalls(megabytes, tensors):
+    model = model_of(megabytes, tensors, "cpu")
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(parameter.sum() for parameter in model).backward()
+    optimizer.step()
+    theirs = median_seconds(
+        lambda: torch.save([model.state_dict(), optimizer.state_dict()], "all.pt"), 3
+    )
+    with ts.track(model, optimizer, resume="key", **OFFLINE) as run:
+        epochs = run.epochs(100)
+        next(epochs), next(epochs)
+        ours = median_seconds(lambda: next(epochs), 5, run._trainee.flush)
+    report(
+        f"{megabytes:,} MB in {tensors:,} tensors with Adam, resume state", ours, torch_save=theirs
+    )
+    shutil.rmtree("runs")
+
+
+def cuda_logging(steps=2000):
+    model, x = (
+        nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))).cuda(),
+        torch.ones(4096, 2048).cuda(),
+    )
+
+    def train(log):
+        for _ in range(steps):
+            loss = model(x).mean()
+            loss.backward()
+            log(loss=loss)
+
+    def per_step(log):
+        return seconds(settled(lambda: train(log), "cuda")) / steps
+
+    with ts.track(model, **OFFLINE) as run:
+        logs = [lambda loss: None, run.log, lambda loss: loss.item()]
+        rounds = [[per_step(log) for log in logs] for _ in range(3)]
+    bare, ours, item = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"a CUDA tensor on a step of {shown(bare)}: trackstop adds {ours / bare - 1:.2%}; item() {item / bare - 1:.2%}"
+    )
+
+
+def main():
+    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
+    with scratch():
+        for size in CPU_SIZES:
+            stalls(*size)
+        for size in [(1, 10), (40, 5000), (400, 100)]:
+            resume_stalls(*size)
+        if torch.cuda.is_available():
+            stalls(4000, 300, "cuda")
+            cuda_logging()
+        else:
+            print("No GPU: its rows are not measured.")
+
+
+if __name__ == "__main__":
+    main()

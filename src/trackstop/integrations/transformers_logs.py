@@ -4,8 +4,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import mlflow
-from mlflow.entities import Metric
 from transformers import Trainer
 from transformers.integrations.integration_utils import MLflowCallback
 
@@ -39,6 +37,8 @@ class SharedLogger:
 
     def begin(self) -> dict[str, Any]:
         """Go back to a checkpoint's run, and return the options of `track` that name the run."""
+        import mlflow  # Here and below, because training without the logger never needs it.
+
         if (active := mlflow.active_run()) is None:  # The logger opens one for the first training.
             return {}
         run_id, client = active.info.run_id, mlflow.MlflowClient()
@@ -52,6 +52,8 @@ class SharedLogger:
 
     def end(self) -> None:
         """End the run if the logger had opened it."""
+        import mlflow
+
         if self._ours_to_end:
             self._ours_to_end = False
             result = self._driver.outcome
@@ -60,6 +62,9 @@ class SharedLogger:
     def _on_log(
         self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **kwargs: Any
     ) -> None:
+        import mlflow
+        from mlflow.entities import Metric
+
         if self._driver.run:
             return
         apart = {"evaluate/" * k.startswith("eval_") + k: v for k, v in numeric(logs).items()}

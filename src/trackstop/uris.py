@@ -7,9 +7,11 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 _SQLITE = "sqlite:///"
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:\S*|[^\s/]*)@")
+# A password may hold anything, even a space; digits alone before one are a port.
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:\[]*:(?:\S*|(?!\d+\b)[^\n@]*)|[^\s/]*)@")
 _QUERY_SECRET = re.compile(
-    r"(?i)([?&;][\w.-]*(?:password|pwd|token|secret|sig|signature|key|credential)=)[^&;\s]*"
+    r"(?i)([?&;][\w.-]*"
+    r"(?:password|passwd|pwd|token|secret|sig|signature|key|credential|odbc_connect)=)[^&;\s]*"
 )
 
 
@@ -23,7 +25,7 @@ def configured_uri(given: str | os.PathLike[str] | None = None) -> str | None:
         return sqlite_uri(file) + "".join(uri.partition("?")[1:])
     if uri and uri != "databricks" and not re.match(r"[\w+.-]{2,}:", uri):
         return Path(uri).absolute().as_uri()
-    return uri or None
+    return (uri.rstrip("/") if uri.startswith("http") else uri) or None
 
 
 def resolve_uri(given: str | os.PathLike[str] | None = None) -> str:

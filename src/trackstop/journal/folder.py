@@ -74,20 +74,21 @@ class RunFolder:
 
     def is_pending(self) -> bool:
         """Whether MLflow lacks anything of this run, its ending included."""
+        receipt = Receipt.load(self.receipt)
         try:
-            size = self.journal.stat().st_size
+            rest = next(records.read(self.journal, receipt.delivered(self.journal)), None)
         except FileNotFoundError:
             return False
-        receipt = Receipt.load(self.receipt)
-        ended = receipt.history and receipt.offset >= size
         # Only a run that can be resumed keeps its journal; for others, clearing up is still due.
-        return size > 0 and not (ended and History(**receipt.history or {}).resumable)
+        if rest is None and receipt.history:
+            return not History(**receipt.history).resumable
+        return bool(self.start())
 
     def start(self) -> records.Record:
         """The journal's start record; empty if there is none."""
         with suppress(FileNotFoundError):
             for record, _ in records.read(self.journal):
-                return record
+                return record if record["kind"] == "start" else {}
         return {}
 
     def history(self) -> History:
@@ -113,6 +114,8 @@ class RunFolder:
         for child in self.path.iterdir():
             if child.is_dir():
                 shutil.rmtree(child, ignore_errors=True)
+            elif child.suffix == ".tmp":  # Left by a kill.
+                child.unlink(missing_ok=True)
         self.journal.unlink(missing_ok=True)
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trackstop.errors import TrackstopError
 from trackstop.files import replacing
-from trackstop.journal.records import FORMAT, require_format
+from trackstop.journal.records import FORMAT, require_format, seal
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Receipt:
         run_id: The run there.
         adopted: Whether that run is the user's own, which trackstop leaves open.
         offset: Every record before this byte of the journal has been delivered.
+        seal: The checksum of the journal just before `offset`.
         attempts: How often each thing that cannot safely be created twice has been asked for.
         outcome: For the latest ending: `version`, `checkpoint`, `note`.
         history: The journal's summary, once its ending has been delivered.
@@ -30,6 +32,7 @@ class Receipt:
     run_id: str | None = None
     adopted: bool = False
     offset: int = 0
+    seal: int | None = None
     attempts: dict[str, int] = field(default_factory=dict)
     outcome: dict[str, Any] = field(default_factory=dict)
     history: dict[str, Any] | None = None
@@ -39,9 +42,23 @@ class Receipt:
         """Read a receipt; an empty one if nothing has been delivered."""
         if not path.exists():
             return cls()
-        data = json.loads(path.read_bytes())
-        require_format(data["format"], path)
-        return cls(**data)
+        try:
+            data = json.loads(path.read_bytes())
+            require_format(data["format"], path)
+            return cls(**data)
+        except (ValueError, KeyError, TypeError):
+            raise TrackstopError(
+                f"{path} is damaged. Delete it: the run is then found again and sent in full."
+            ) from None
+
+    def delivered(self, journal: Path) -> int:
+        """The bytes of `journal` that need not be sent again.
+
+        None of them, if it is not the file that `offset` was counted in: a power cut can shorten
+        a journal, and a later copy from another machine can replace it.
+        """
+        same = self.offset <= journal.stat().st_size
+        return self.offset if same and self.seal in (None, seal(journal, self.offset)) else 0
 
     def save(self, path: Path) -> None:
         """Replace the file atomically."""

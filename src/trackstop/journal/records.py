@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from trackstop.errors import TrackstopError
 
 FORMAT = 1
+_SEALED_BYTES = 1024
 
 Record = dict[str, Any]
 
@@ -48,9 +50,18 @@ def read(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
                 record = json.loads(line)
             except ValueError:
                 continue
+            if not isinstance(record, dict) or "kind" not in record:
+                continue
             if record["kind"] == "start":
                 require_format(record["format"], path)
             yield record, offset
+
+
+def seal(path: Path, offset: int) -> int:
+    """A checksum of the bytes just before `offset`, by which to know that place again."""
+    with path.open("rb") as file:
+        file.seek(max(0, offset - _SEALED_BYTES))
+        return zlib.crc32(file.read(min(offset, _SEALED_BYTES)))
 
 
 class Writer:
@@ -64,14 +75,21 @@ class Writer:
         if self._file.seek(0, os.SEEK_END):
             self._file.seek(-1, os.SEEK_END)
             if self._file.read(1) != b"\n":
-                self._file.write(b"\n")
+                self._write(b"\n")
 
     def append(self, kind: str, **fields: Any) -> Record:
         """Stamp a record and hand it to the operating system, which outlives this process."""
         record = {"kind": kind, "time": now(), **fields}
-        line = _encode(record).encode() + b"\n"
+        self._write(_encode(record).encode() + b"\n")
+        return record
+
+    def close(self) -> None:
+        """Close the file."""
+        self._file.close()
+
+    def _write(self, data: bytes) -> None:
         with self._lock:
-            self._unwritten += line
+            self._unwritten += data
             try:
                 while self._unwritten:
                     del self._unwritten[: self._file.write(self._unwritten)]
@@ -86,8 +104,3 @@ class Writer:
                 self.error = error
             else:
                 self.error = None
-        return record
-
-    def close(self) -> None:
-        """Close the file."""
-        self._file.close()

@@ -9,34 +9,24 @@ import itertools
 import json
 import logging
 import os
-import re
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from trackstop.journal.folder import RunFolder
+from trackstop.shipping.launch import Launch
 
 _log = logging.getLogger("trackstop")
 
-# With -P, a user's `random.py` in the working directory cannot shadow a library.
-_PROGRAM = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from trackstop.tracking.delivery.shipper import main; main()"
-)
-_COMMAND = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2])]
-_PER_RUN = re.compile(r"_?MLFLOW_(TRACKING_URI|EXPERIMENT_(NAME|ID)|RUN_ID|ACTIVE_MODEL_ID)")
-_CONNECTION = re.compile(r"(?i)(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS|PG|SSL).*|.*_(PROXY|CA_BUNDLE)")
 _MOST_FRUITLESS_STARTS = 3
 
 _ids = itertools.count()
 _changed = threading.Condition()
-_shippers: dict[object, "_Shipper"] = {}
+_shippers: dict[Launch, "_Shipper"] = {}
 
 
 @dataclass(eq=False)
@@ -49,44 +39,49 @@ class Shipment:
         timeout: Seconds without progress after which nobody waits for it.
         task: "follow" a run of this process to its end, "deliver" what another left, or "fetch"
             the best weights of a delivered run back into its folder.
+        anonymous: Whether the environment's login is for another store, and is held back.
+        quiet: Whether the caller reports `problem` itself.
         over: Whether the shipper has finished with it.
         blocked: Whether it needs the user, so that waiting is of no use.
         problem: What holds it up, if anything.
         siblings: Curves of comparable runs that have arrived and not been taken, by run id.
+        progressed: When it last progressed, on the monotonic clock.
+        told: The problem that the user has been warned of, until it is over.
     """
 
     folder: RunFolder
     uri: str = field(repr=False)
     timeout: float
     task: Literal["follow", "deliver", "fetch"]
+    anonymous: bool = False
+    quiet: bool = False
     over: bool = False
     blocked: bool = False
     problem: str | None = None
     siblings: dict[str, list[float]] = field(default_factory=dict)
     progressed: float = 0.0
+    told: str | None = None
     id: int = field(default_factory=lambda: next(_ids))
 
     def send(self) -> "Shipment":
         """Hand it to the shipper for the present folder and credentials, started if need be."""
-        environment = {k: v for k, v in os.environ.items() if not _PER_RUN.fullmatch(k)}
-        # One store's token must never go to another, and MLflow roots artifacts in the folder.
-        settings = {k: v for k, v in environment.items() if _CONNECTION.fullmatch(k)}
-        key = (os.getcwd(), os.stat(".").st_ino, frozenset(settings.items()))
+        launch = Launch.here(anonymous=self.anonymous)
         withdraw(self.folder)
         with _changed:
-            if key not in _shippers:
+            if launch not in _shippers:
                 for idle in [k for k, shipper in _shippers.items() if not shipper.open]:
                     _shippers.pop(idle).stop()
-                _shippers[key] = _Shipper(environment)
-            _shippers[key].take(self)
+                _shippers[launch] = _Shipper(launch)
+            _shippers[launch].take(self)
         return self
 
     def hurry(self) -> None:
-        """Have the shipper look at the journal now."""
+        """Have the shipper look at the journal now, and try once more if it was blocked."""
         with _changed:
             for shipper in _shippers.values():
                 if self.id in shipper.open:
-                    shipper.tell({"id": self.id, "order": "hurry"})
+                    self.blocked = False
+                    shipper.hurry(self)
 
     def take_siblings(self) -> dict[str, list[float]]:
         """The curves that have arrived since the last call."""
@@ -128,10 +123,9 @@ def wait(shipments: Sequence[Shipment], since: float) -> None:
 class _Shipper:
     """A shipper process, started again whenever it dies with work open. Guarded by `_changed`."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, launch: Launch) -> None:
         self.open: dict[int, Shipment] = {}
-        self._environment = environment
-        self._cwd = os.getcwd()
+        self._launch = launch
         self._process: subprocess.Popen[bytes] | None = None
         self._fruitless_starts = 0
 
@@ -141,6 +135,11 @@ class _Shipper:
             self._start()
         else:
             self._order(shipment)
+
+    def hurry(self, shipment: Shipment) -> None:
+        if self._process is None:
+            self._start()
+        self.tell({"id": shipment.id, "order": "hurry"})
 
     def tell(self, order: dict[str, Any]) -> None:
         if self._process and self._process.stdin:
@@ -161,7 +160,7 @@ class _Shipper:
             process.stdin.close()
 
     def _order(self, shipment: Shipment) -> None:
-        details = {"folder": str(shipment.folder.path), "uri": shipment.uri}
+        details = {"folder": str(shipment.folder.path), "uri": shipment.uri, "pid": os.getpid()}
         self.tell(
             {"id": shipment.id, "order": shipment.task, "timeout": shipment.timeout} | details
         )
@@ -169,18 +168,7 @@ class _Shipper:
     def _start(self) -> None:
         self._fruitless_starts += 1
         try:
-            # In its own session, Ctrl-C and torchrun's group kill leave it to finish the job.
-            self._process = subprocess.Popen(
-                _COMMAND,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                cwd=self._cwd,
-                env=self._environment,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
+            self._process = self._launch.start()
         except OSError as error:
             for shipment in self.open.values():
                 _hear(shipment, {"blocked": f"The shipper process could not start ({error})."})
@@ -200,20 +188,25 @@ class _Shipper:
                 *lines, rest = (rest + chunk).split(b"\n")
                 with _changed:
                     for line in lines:
-                        self._dispatch(json.loads(line))
+                        if line.startswith(b'{"id": '):  # Else a sitecustomize printed it.
+                            self._dispatch(json.loads(line))
                     _changed.notify_all()
         process.wait()
         time.sleep(min(0.05 * 2 ** min(self._fruitless_starts, 10), 10))
         with _changed:
             if self._process is process:
                 self._process = None
+                if self._fruitless_starts >= _MOST_FRUITLESS_STARTS:
+                    problem = f"The shipper process keeps dying (exit code {process.returncode})."
+                    for shipment in self.open.values():
+                        _hear(shipment, {"failing": problem, "stalled": True})
                 if self.open:
                     self._start()
 
     def _dispatch(self, report: dict[str, Any]) -> None:
         if (shipment := self.open.get(report["id"])) is None:
             return
-        if report.get("progress") == "delivered":
+        if report.get("progress") == "delivered" or "caught_up" in report:
             self._fruitless_starts = 0
         # A shipper that keeps dying must not hold up the exit by starting up for ever.
         if "progress" in report and self._fruitless_starts <= _MOST_FRUITLESS_STARTS:
@@ -226,23 +219,29 @@ class _Shipper:
 def _hear(shipment: Shipment, report: dict[str, Any]) -> None:
     shipment.over = report.get("over", False)
     shipment.siblings.update(report.get("siblings", {}))
+    own = shipment.task == "follow"
     if "notice" in report:
         _log.warning("trackstop: %s", report["notice"])
     if problem := report.get("blocked"):
-        if not shipment.blocked:
-            _log.warning("trackstop: %s The run is kept on disk meanwhile.", problem)
-        shipment.problem, shipment.blocked = problem, True
-    elif problem := report.get("stalled"):
-        if shipment.problem is None and shipment.task == "follow":
+        if problem != shipment.told and not shipment.quiet:
+            earlier = f"An earlier run waits for this in {shipment.folder.path}; delete that "
+            kept = "The run is kept on disk meanwhile." if own else f"{earlier}to give it up."
+            _log.warning("trackstop: %s %s", problem, kept)
+        shipment.told, shipment.problem, shipment.blocked = problem, problem, True
+    elif problem := report.get("failing"):
+        if report["stalled"] and shipment.told is None and own:
+            shipment.told = problem
             _log.warning(
                 "trackstop: delivery has stalled. %s Training goes on; the run is kept on disk.",
                 problem,
             )
         shipment.problem, shipment.blocked = problem, False
-    elif report.get("caught_up") and shipment.problem:
-        if shipment.task == "follow":
+    elif "caught_up" in report:
+        if shipment.told and own:
             _log.warning("trackstop: delivery has recovered, and MLflow is up to date.")
-        shipment.problem, shipment.blocked = None, False
+        shipment.told, shipment.problem, shipment.blocked = None, None, False
+    elif report.get("progress") == "delivered":
+        shipment.blocked = False
 
 
 @atexit.register
@@ -266,4 +265,9 @@ def _forget_shippers() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_shippers)
+    # A fork waits for a shipper that is being started, whose pipes it could not close yet.
+    os.register_at_fork(
+        before=lambda: _changed.acquire(),
+        after_in_parent=lambda: _changed.release(),
+        after_in_child=_forget_shippers,
+    )

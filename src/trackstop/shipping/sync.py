@@ -3,15 +3,18 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trackstop.errors import TrackstopError, require_number
 from trackstop.journal.folder import RunFolder, folders_with_journals, resolve_directory
 from trackstop.journal.receipt import Receipt
+from trackstop.journal.records import Record
 from trackstop.shell import shell_command
+from trackstop.shipping.launch import has_login
 from trackstop.shipping.process import Shipment, is_underway, wait, withdraw
-from trackstop.uris import redact, resolve_uri, with_credentials
+from trackstop.uris import configured_uri, redact, resolve_uri, sqlite_file, with_credentials
 
 
 @dataclass(frozen=True)
@@ -65,30 +68,23 @@ def sync(
     if not any(folders_with_journals(root)) and (root / "mlruns" / "trackstop").is_dir():
         root = root / "mlruns" / "trackstop"
     unreadable: list[Synced] = []
-    shipments, starts = [], []
-    for folder, bound in _pending(root, unreadable):
-        starts.append(folder.start())
-        uri = resolve_uri(tracking_uri) if tracking_uri else with_credentials(bound)
-        shipments.append(Shipment(folder, uri, timeout, "deliver"))
+    runs = [
+        (_shipment(folder, bound, tracking_uri, timeout), start)
+        for folder, start, bound in _pending(root, unreadable)
+    ]
     if not dry_run:
-        try:
-            wait([shipment.send() for shipment in shipments], time.monotonic())
-        finally:
-            for shipment in shipments:
-                if not shipment.over:
-                    shipment.problem = shipment.problem or f"No progress for {timeout:g} s."
-                    withdraw(shipment.folder)
-    named = zip(shipments, starts, strict=True)
-    return [*(_report(s, start["experiment"], start["name"]) for s, start in named), *unreadable]
+        _deliver([s for s, _ in runs if not (s.blocked or _is_followed(s.folder))])
+    return [*(_report(shipment, start) for shipment, start in runs), *unreadable]
 
 
 def send_leftovers(directory: Path, uri: str, timeout: float) -> list[Shipment]:
     """Start delivering the abandoned runs in `directory` that were bound for `uri`."""
-    return [
-        Shipment(folder, uri, timeout, "deliver").send()
-        for folder, bound in _pending(directory, [])
-        if bound == redact(uri) and not is_underway(folder) and not folder.is_training()
-    ]
+    shipments = []
+    for folder, _, bound in _pending(directory, []):
+        with suppress(OSError):  # In a shared directory, it may be another user's.
+            if bound == redact(uri) and not is_underway(folder) and not folder.is_training():
+                shipments.append(Shipment(folder, uri, timeout, "deliver").send())
+    return shipments
 
 
 def sync_command(directory: Path) -> str:
@@ -97,29 +93,67 @@ def sync_command(directory: Path) -> str:
     return shell_command("trackstop", "sync", *named)
 
 
-def _pending(directory: Path, unreadable: list[Synced]) -> Iterator[tuple[RunFolder, str | None]]:
-    """Yield each pending run with the store that it is bound for."""
+def _pending(
+    directory: Path, unreadable: list[Synced]
+) -> Iterator[tuple[RunFolder, Record, str | None]]:
+    """Yield each pending run, oldest first, with its start and the store that it is bound for."""
     found = []
     for folder in folders_with_journals(directory):
         try:
             if folder.is_pending() and (start := folder.start()):
                 bound = Receipt.load(folder.receipt).tracking_uri or start["tracking_uri"]
-                found.append((start["time"], folder, bound))
-        except (TrackstopError, OSError, ValueError) as error:
+                found.append((folder, start, bound))
+        except (TrackstopError, OSError) as error:
             unreadable.append(Synced(str(folder.path), problem=str(error)))
-    for _, folder, bound in sorted(found, key=lambda entry: entry[0]):
-        yield folder, bound
+    yield from sorted(found, key=lambda entry: entry[1]["time"])
 
 
-def _report(shipment: Shipment, experiment: str | None, name: str | None) -> Synced:
-    folder, receipt = shipment.folder, Receipt.load(shipment.folder.receipt)
+def _shipment(
+    folder: RunFolder, bound: str | None, chosen: str | os.PathLike[str] | None, timeout: float
+) -> Shipment:
+    uri = resolve_uri(chosen) if chosen else with_credentials(bound)
+    shipment = Shipment(folder, uri, timeout, "deliver", quiet=True)
+    if not chosen:
+        shipment.anonymous = configured_uri() not in (None, uri) and has_login()
+        if (file := sqlite_file(uri)) and uri != resolve_uri() and not file.parent.is_dir():
+            shipment.blocked = True
+            shipment.problem = (
+                f"It was bound for a store in {file.parent}, which is not on this machine, or has "
+                "been moved. Name the store with --tracking-uri."
+            )
+    return shipment
+
+
+def _is_followed(folder: RunFolder) -> bool:
+    """Whether this very process is training the run, and delivering it."""
+    return is_underway(folder) and folder.is_training()
+
+
+def _deliver(shipments: list[Shipment]) -> None:
+    try:
+        wait([shipment.send() for shipment in shipments], time.monotonic())
+    finally:
+        for shipment in (each for each in shipments if not each.over):
+            withdraw(shipment.folder)
+            shipment.problem = shipment.problem or f"No progress for {shipment.timeout:g} s."
+            if shipment.anonymous and shipment.blocked:
+                shipment.problem += (
+                    " The environment's login was not sent, because MLFLOW_TRACKING_URI names "
+                    "another store: name this one there, or with --tracking-uri."
+                )
+
+
+def _report(shipment: Shipment, start: Record) -> Synced:
+    folder = shipment.folder
     state = "pending" if folder.is_pending() else "delivered"
-    if state == "pending" and shipment.problem is None and folder.is_training():
-        state = "running"
+    with suppress(OSError):  # A copy that is read-only cannot be locked.
+        if state == "pending" and shipment.problem is None and folder.is_training():
+            state = "running"
+    receipt = Receipt.load(folder.receipt)
     return Synced(
         str(folder.path),
-        experiment,
-        name,
+        start["experiment"],
+        start["name"],
         redact(shipment.uri),
         state,
         receipt.run_id,

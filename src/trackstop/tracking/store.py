@@ -1,6 +1,7 @@
 """Opening an MLflow store without touching MLflow's global state."""
 
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -11,12 +12,18 @@ import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import TEMPORARILY_UNAVAILABLE
 from mlflow.store.entities import PagedList
+from mlflow.utils.file_utils import local_file_uri_to_path
 
 from trackstop.errors import TrackstopError
+from trackstop.shell import shell_command
+from trackstop.tracking.failures import brief
 from trackstop.uris import redact, resolve_uri, sqlite_file, sqlite_uri
 
 T = TypeVar("T")
+
+_DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)[+:]")
 
 
 def connect(
@@ -38,6 +45,8 @@ def connect(
             )
         _build(file)
     try:
+        if _DATABASE.match(uri):
+            _examine(uri)
         return MlflowClient(uri)
     except (MlflowException, ImportError) as error:
         if advice := _advice(uri, error):
@@ -59,6 +68,25 @@ def _is_built(file: Path) -> bool:
     return file.exists() and file.stat().st_size > 0
 
 
+def _examine(uri: str) -> None:
+    """Look at a database before MLflow does.
+
+    MLflow would retry a wrong password for minutes. It would also migrate an older store unasked,
+    which no kill may interrupt and which locks the older clients out.
+    """
+    import sqlalchemy
+    from mlflow.store.db.utils import _all_tables_exist
+    from mlflow.store.tracking import sqlalchemy_store  # noqa: F401 - declares the tables.
+
+    engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+    try:
+        other = sqlalchemy.inspect(engine).has_table("runs") and not _all_tables_exist(engine)
+    except sqlalchemy.exc.DBAPIError as error:
+        raise MlflowException(brief(error.orig or error, uri), TEMPORARILY_UNAVAILABLE) from None
+    if other:
+        raise MlflowException("Its database schema lacks tables.")
+
+
 def _build(file: Path) -> None:
     """Create the schema under another name: MLflow's own creation survives no race or kill."""
     import sqlalchemy
@@ -70,7 +98,8 @@ def _build(file: Path) -> None:
     lock = file.with_name(f"{file.name}.lock")
     with FileLock(lock):
         if not _is_built(file):
-            draft.unlink(missing_ok=True)
+            for stale in (draft, draft.with_name(f"{draft.name}-journal")):
+                stale.unlink(missing_ok=True)
             # In memory, the hundreds of schema changes cost no disk syncs.
             with closing(sqlite3.connect(":memory:")) as memory:
                 engine = sqlalchemy.create_engine(
@@ -96,14 +125,21 @@ def _advice(uri: str, error: Exception) -> str | None:
     if "database schema" in text:
         return (
             f"The store {where} was made by another version of MLflow than the installed "
-            f"{mlflow.__version__}. If it is older, back it up and run `mlflow db upgrade "
-            f"{where}`; if it is newer, run `pip install --upgrade mlflow`."
+            f"{mlflow.__version__}. If it is older, back it up and run "
+            f"`{shell_command('mlflow', 'db', 'upgrade', where)}`; if it is newer, run "
+            "`pip install --upgrade mlflow`."
         )
+    if "not a database" in text:
+        return f"The store {where} is not a database: name another, or move that file away."
     if "MLFLOW_ALLOW_FILE_STORE" in text:
+        source = Path(local_file_uri_to_path(uri))
+        target = sqlite_uri(source.with_name("mlflow.db"))
+        convert = ["mlflow", "migrate-filestore", "--source", str(source), "--target", target]
+        move = shell_command("trackstop", "sync", "--tracking-uri", target)
         return (
             f"{where} is an old MLflow file store, which MLflow refuses by default. Convert it "
-            "with `mlflow migrate-filestore`, choose a database with "
-            "MLFLOW_TRACKING_URI=sqlite:///mlflow.db, or set MLFLOW_ALLOW_FILE_STORE=true."
+            f"with `{shell_command(*convert)}`, set MLFLOW_TRACKING_URI to that target, and move "
+            f"waiting runs there with `{move}`. Or keep it, and set MLFLOW_ALLOW_FILE_STORE=true."
         )
     if "unsupported URI" in text:
         return (

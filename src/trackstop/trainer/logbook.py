@@ -40,9 +40,16 @@ class Logbook:
     ) -> None:
         self._to, self._uri = to, to.uri()
         start = {**to.start_record(self._uri), **training}
-        self.folder = RunFolder(to.folder(start, bookmark and bookmark["folder"]))
-        self.folder.create()
-        if (lock := self.folder.lock("trainer", _LOCK_SECONDS)) is None:
+        self.folder = RunFolder(to.folder(start, bookmark["folder"] if bookmark else None))
+        try:
+            self.folder.create()
+            lock = self.folder.lock("trainer", _LOCK_SECONDS)
+        except OSError as error:
+            raise TrackstopError(
+                f"The run's files cannot be written to {self.folder.path} ({error.strerror}). "
+                "Pass directory= with a folder that has room and can be written to."
+            ) from None
+        if lock is None:
             raise TrackstopError(
                 f"Another process or block is training this run (resume={to.resume!r}, in "
                 f"{self.folder.path}). Wait for it, end it, or give this one another resume key."
@@ -63,7 +70,7 @@ class Logbook:
     def ship(self) -> None:
         """Start delivering this run, and whatever earlier ones left for the same store."""
         if not self._to.offline:
-            if self.folder.is_pending():
+            if not self.finished or self.folder.is_pending():
                 own = Shipment(self.folder, self._uri, self._to.timeout, "follow")
                 self._shipments.append(own.send())
             self._shipments += send_leftovers(self.folder.path.parent, self._uri, self._to.timeout)
@@ -121,7 +128,7 @@ class Logbook:
                 f"({error.strerror}), so MLflow will show it as killed. Free some space, or "
                 "pass directory= with a folder on another disk."
             )
-        for shipment in self._shipments[:1]:
+        for shipment in self._shipments:
             shipment.hurry()
 
     def await_delivery(self, since: float) -> None:
@@ -132,13 +139,15 @@ class Logbook:
 
     def result(self) -> Result:
         """The outcome as it stands, with a warning if MLflow does not have all of it."""
-        end, receipt = self.ending, Receipt.load(self.folder.receipt)
+        # In this order, because the shipper may finish at any moment.
+        pending, receipt = self.folder.is_pending(), Receipt.load(self.folder.receipt)
+        end, delivered = self.ending, (receipt.history or {}).get("end") or {}
         best = end["best"] or {"value": None, "epoch": None, "metrics": {}}
-        synced = not self.folder.is_pending()
+        synced = not pending and delivered.get("token") == end["token"]
         outcome = receipt.outcome if synced else {"note": end.get("note")}
         if not synced and (save := saves.newest(self.folder.path, "best")):
-            outcome["checkpoint"] = str(save.files()[0])
-        if not synced and not self._to.offline:
+            outcome["checkpoint"] = next(map(str, save.files()), None)
+        if not (synced or self._to.offline or (self._writer and self._writer.error)):
             problem = next((s.problem for s in self._shipments if s.problem), None)
             _log.warning(
                 "trackstop: MLflow does not have all of this run yet. %s Nothing is lost; to "
@@ -197,7 +206,7 @@ class Logbook:
         uri = (
             self._uri if receipt.tracking_uri in (None, redact(self._uri)) else receipt.tracking_uri
         )
-        shipment = Shipment(self.folder, uri, max(self._to.timeout, 15), "fetch")
+        shipment = Shipment(self.folder, uri, max(self._to.timeout, 15), "fetch", quiet=True)
         if receipt.run_id and not self._to.offline:
             wait([shipment.send()], time.monotonic())
             withdraw(self.folder)

@@ -15,8 +15,8 @@ from trackstop import names
 from trackstop.journal import saves
 from trackstop.journal.records import Record
 from trackstop.tracking import failures
-from trackstop.tracking.delivery.publish import Publication, Step
-from trackstop.tracking.delivery.remote_run import Remote
+from trackstop.tracking.delivery.publish import Publication
+from trackstop.tracking.delivery.remote_run import Remote, Step
 from trackstop.tracking.delivery.translate import Translator, identity_tags
 from trackstop.tracking.figure import RunCurves, draw_run
 
@@ -60,7 +60,7 @@ def close(
     run = found[0]
     if best:
         tags |= {names.BEST_VALUE: repr(best["value"]), names.BEST_EPOCH: str(best["epoch"])}
-        yield partial(_upload_weights, remote, run.info.artifact_uri, outcome)
+        yield from _upload_weights(remote, run.info.artifact_uri, outcome)
     model = None
     if end.get("model"):
         tags[names.FORMAT] = end["model"]["format"]
@@ -78,7 +78,8 @@ def close(
         tags[names.NOT_REGISTERED] = outcome["note"]
     if _is_ours(run.data.tags.get(_DESCRIPTION)):
         tags[_DESCRIPTION] = _describe(start, end, outcome)
-    yield partial(_upload_notes, remote, translator, curves)
+    yield partial(_write_notes, remote, translator, curves)
+    yield from remote.uploads(run.info.artifact_uri, remote.folder.notes, names.NOTES)
     if remote.refused.exists():
         tags[names.REFUSED] = str(len(set(remote.refused.read_text().splitlines())))
     if model:
@@ -99,14 +100,13 @@ def _status(end: Record) -> str:
     return "FAILED" if end["reason"] == "error" or hopeless else "FINISHED"
 
 
-def _upload_weights(remote: Remote, artifacts: str, outcome: dict[str, Any]) -> None:
+def _upload_weights(remote: Remote, artifacts: str, outcome: dict[str, Any]) -> Iterator[Step]:
     place = posixpath.dirname(names.CHECKPOINT)
     save = saves.newest(remote.folder.path, "best")
     if save is None:  # A resume has just gone back to before it; that run will upload its own.
         return
     files = save.files()
-    for file in files:
-        remote.upload(file, lambda path: remote.client.log_artifact(remote.run_id, path, place))
+    yield from remote.uploads(artifacts, save.path, place)
     uri = f"{artifacts}/{place}/{files[0].name}"
     local = is_local_uri(uri, is_tracking_or_registry_uri=False)
     outcome["checkpoint"] = (
@@ -114,7 +114,7 @@ def _upload_weights(remote: Remote, artifacts: str, outcome: dict[str, Any]) -> 
     )
 
 
-def _upload_notes(remote: Remote, translator: Translator, curves: RunCurves | None) -> None:
+def _write_notes(remote: Remote, translator: Translator, curves: RunCurves | None) -> None:
     notes = remote.folder.notes
     notes.mkdir(exist_ok=True)
     if translator.originals:
@@ -127,10 +127,6 @@ def _upload_notes(remote: Remote, translator: Translator, curves: RunCurves | No
             remote.notify(f"The run's figure could not be drawn ({failures.brief(error)}).")
         else:
             (notes / name).write_bytes(content)
-    if any(notes.iterdir()):
-        remote.upload(
-            notes, lambda path: remote.client.log_artifacts(remote.run_id, path, names.NOTES)
-        )
 
 
 def _describe(start: Record, end: Record, outcome: dict[str, Any]) -> str:

@@ -10,16 +10,17 @@ from itertools import islice
 from mlflow.entities import Metric
 
 from trackstop import names
+from trackstop.errors import TrackstopError
 from trackstop.journal import records, saves
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
+from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Record
 from trackstop.tracking import figure
 from trackstop.tracking.delivery import ending
 from trackstop.tracking.delivery.curves import Curves
 from trackstop.tracking.delivery.progress import Pulse
-from trackstop.tracking.delivery.publish import Step
-from trackstop.tracking.delivery.remote_run import Remote
+from trackstop.tracking.delivery.remote_run import Remote, Step
 from trackstop.tracking.delivery.translate import Entity, Translator
 from trackstop.tracking.download import download_from_run
 from trackstop.tracking.siblings import Siblings
@@ -50,23 +51,24 @@ class Delivery:
         self._told_of_originals = self._warm = False
         self._last_time = 0
 
-    def advance(self, *, own: bool, dropped: Callable[[], bool]) -> bool:
+    def is_overtaken(self) -> bool:
+        """Whether another shipper has worked on the run since this one last did."""
+        return Receipt.load(self._folder.receipt) != self._remote.receipt
+
+    def advance(self, dropped: Callable[[], bool]) -> bool:
         """Deliver all that the journal holds, and return whether that includes the ending.
 
         Args:
-            own: Whether this shipper was started for the run, so that no other has been before.
             dropped: Says when to stop early.
         """
         remote = self._remote
         if not self._read_to:
-            remote.unsure = not own
             remote.open(self._folder.start())
-            if remote.receipt.offset > self._folder.journal.stat().st_size:
-                remote.receipt.offset = 0  # A power cut has shortened the journal.
+            remote.receipt.offset = remote.receipt.delivered(self._folder.journal)
         behind = True
         while not dropped():
             # Once caught up, a live run's new points wait for the next round and a fuller batch.
-            behind = behind and self._read()
+            behind = (behind or bool(self._history.end)) and self._read()
             if self._outbox:
                 self._send_next()
             elif self._history.end:
@@ -168,7 +170,7 @@ class Delivery:
         self._closing = None
         receipt, history = self._remote.receipt, self._history
         receipt.offset = self._outbox[0][0] if self._outbox else self._read_to
-        receipt.history = None
+        receipt.seal, receipt.history = records.seal(self._folder.journal, receipt.offset), None
         if history.end and not self._outbox:
             recent = dict(list(history.checks.items())[-_CHECKS_KEPT_IN_RECEIPT:])
             receipt.history = {**vars(history), "checks": recent}
@@ -190,6 +192,8 @@ class Delivery:
     def _close(self, end: Record) -> None:
         if self._closing is None:
             start = self._history.start
+            if not self._history.resumable:  # Else a resume may be replacing its files.
+                self._require_files(end)
             steps = ending.close(
                 self._remote,
                 start,
@@ -201,10 +205,24 @@ class Delivery:
             self._closing = next(steps), steps
         while self._closing:
             step, steps = self._closing
-            step()
-            self._remote.pulse.delivered()
-            following = next(steps, None)
-            self._closing = (following, steps) if following else None
+            try:
+                step()
+                self._remote.pulse.delivered()
+            except FileNotFoundError:  # A resume has replaced the weights: look again.
+                self._closing = None
+                raise
+            self._closing = None  # A generator that raises cannot go on.
+            if following := next(steps, None):
+                self._closing = following, steps
+
+    def _require_files(self, end: Record) -> None:
+        folder = self._folder
+        no_weights = end["best"] and saves.newest(folder.path, "best") is None
+        if no_weights or (end.get("model") and not folder.model.is_dir()):
+            raise TrackstopError(
+                f"{folder.path} lacks the run's {'best weights' if no_weights else 'model'}. "
+                "If it is a copy, copy the whole folder again."
+            )
 
     def _best_metrics(self, end: Record, model_id: str) -> list[Metric]:
         """The best check's own points: sent again with a model's id, they are linked to it."""

@@ -2,10 +2,11 @@
 
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -14,87 +15,177 @@ _LOCAL_WORK_SECONDS = 120
 _LONGEST_REQUEST_SECONDS = 120
 # Having read an upload, a server may need this long to store it before it answers.
 _STORED_BYTES_PER_SECOND = 10e6
+# A request's time-out starts when the system has buffered the upload, long before it has arrived.
+_SLOWEST_BYTES_PER_SECOND = 50e3
 # More than this process reads in a tick when it only polls.
 _MOVING_BYTES = 8192
+_MOST_BROKEN_TRANSFERS = 3
+
+_request_limits: list[tuple["Pulse", float]] = []
+_request_limits_lock = threading.Lock()
 
 
 class Pulse:
-    """The progress of one job.
+    """The progress of one job. Work that keeps failing stops counting.
 
     Attributes:
         last: When it last progressed, on the monotonic clock.
         failures: The failed rounds since it last delivered something.
+        request_seconds: How long a request may take. It rises while the server needs longer.
     """
 
     def __init__(self, timeout: float, report: Callable[[str], None]) -> None:
         self.last = time.monotonic()
         self.failures = 0
         self._report = report
-        self._request_seconds = min(max(2.0, timeout / 2), _LONGEST_REQUEST_SECONDS)
+        self._broken_transfers = 0
+        self._usual_seconds = min(max(2.0, timeout / 2), _LONGEST_REQUEST_SECONDS)
+        self.request_seconds, self._slowest_answer = self._usual_seconds, 0.0
+
+    def answered(self, seconds: float) -> None:
+        """A request has been answered after so long. Unless it is being repeated, that counts."""
+        self._slowest_answer = max(self._slowest_answer, seconds)
+        if not self.failures:
+            self._working()
 
     def delivered(self) -> None:
         """Something has arrived that need not be sent again."""
-        self.failures = 0
-        self.beat("delivered")
+        self.failures = self._broken_transfers = 0
+        self.last = time.monotonic()
+        self._report("delivered")
+        needed = min(self.request_seconds, 4 * self._slowest_answer)
+        self.request_seconds, self._slowest_answer = max(self._usual_seconds, needed), 0.0
+        _publish_request_limit()
 
-    def beat(self, kind: str = "working") -> None:
-        """Work goes on. It does not count while the same work keeps failing."""
+    def beat(self) -> None:
+        """Work goes on."""
         if self.failures < 2:
-            self.last = time.monotonic()
-            self._report(kind)
+            self._working()
 
     def failed(self, seconds: float) -> None:
         """A round has failed after so long. If it timed out, the next may take longer."""
         self.failures += 1
-        if seconds >= self._request_seconds:
-            self._request_seconds = min(2 * self._request_seconds, _LONGEST_REQUEST_SECONDS)
+        if seconds >= self.request_seconds:
+            self.request_seconds = min(2 * self.request_seconds, _LONGEST_REQUEST_SECONDS)
 
-    def limit_requests(self, extra: float = 0) -> None:
-        """Set MLflow's request time-out, which it reads only from the environment."""
-        os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = str(math.ceil(self._request_seconds + extra))
+    @contextmanager
+    def requests(self, extra: float = 0) -> Iterator[None]:
+        """Limit the time of each request, so that one that hangs is tried again before exit."""
+        _request_limits.append((self, extra))
+        try:
+            _publish_request_limit()
+            yield
+        finally:
+            _request_limits.remove((self, extra))
+            _publish_request_limit()
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Count work that needs no server, such as imports, as progress."""
-        with self._watching(_LOCAL_WORK_SECONDS):
+        until = time.monotonic() + _LOCAL_WORK_SECONDS
+
+        def tick() -> None:
+            if time.monotonic() < until:
+                self.beat()
+
+        with _ticking(tick):
             yield
 
     @contextmanager
     def moving(self, size: int) -> Iterator[None]:
         """Count a transfer of `size` bytes as progress for as long as bytes move."""
-        grace = size / _STORED_BYTES_PER_SECOND
-        # Without counters (macOS), a transfer counts until its socket times out.
-        with self._watching(grace if _bytes_moved() else math.inf):
-            self.limit_requests(grace)
-            try:
-                yield
-            finally:
-                self.limit_requests()
+        transfer = _Transfer(size)
+        # After a failure, filling the buffers towards a server that is still down proves nothing.
+        proof = 3 if self.failures else 0
 
-    @contextmanager
-    def _watching(self, grace: float) -> Iterator[None]:
-        over = threading.Event()
+        def tick() -> None:
+            going = transfer.is_going() and transfer.ticks > proof
+            if going and self._broken_transfers < _MOST_BROKEN_TRANSFERS:
+                self._working()
 
-        def watch() -> None:
-            until, before = time.monotonic() + grace, _bytes_moved()
-            while not over.wait(_TICK_SECONDS):
-                if (now := _bytes_moved()) - before > _MOVING_BYTES:
-                    until = time.monotonic() + max(grace, _TICK_SECONDS)
-                before = now
-                if time.monotonic() < until:
-                    self.beat()
-
-        threading.Thread(target=watch, daemon=True).start()
+        buffered = min(size / _SLOWEST_BYTES_PER_SECOND, _LONGEST_REQUEST_SECONDS)
         try:
-            yield
-        finally:
-            over.set()
+            with self.requests(buffered + transfer.storing), _ticking(tick):
+                yield
+        except Exception:
+            self._broken_transfers += transfer.ticks > proof
+            raise
+
+    def _working(self) -> None:
+        if (now := time.monotonic()) - self.last > _TICK_SECONDS / 2:
+            self.last = now
+            self._report("working")
+
+
+class _Transfer:
+    """A transfer inside MLflow's client, which can be seen only through the system's counters.
+
+    Attributes:
+        storing: The seconds that the server may take once it has everything.
+        ticks: How often it has been found going.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.storing = size / _STORED_BYTES_PER_SECOND
+        self.ticks = 0
+        self._moved, self._unsent = _bytes_moved(), 0
+        self._all_read = self._moved + size
+        self._stored_by = 0.0
+
+    def is_going(self) -> bool:
+        moved, unsent, now = _bytes_moved(), _bytes_unsent(), time.monotonic()
+        # Without counters (macOS), a transfer counts until its socket times out.
+        going = not moved or moved - self._moved > _MOVING_BYTES or unsent < self._unsent
+        self._moved, self._unsent = moved, unsent
+        if going and moved >= self._all_read:
+            self._stored_by = now + self.storing
+        going = going or now < self._stored_by
+        self.ticks += going
+        return going
+
+
+@contextmanager
+def _ticking(tick: Callable[[], None]) -> Iterator[None]:
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_TICK_SECONDS):
+            tick()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _publish_request_limit() -> None:
+    """MLflow reads the limit from the environment, which all jobs share: the longest holds."""
+    with _request_limits_lock:
+        limits = [pulse.request_seconds + extra for pulse, extra in _request_limits.copy()]
+        seconds = max(limits, default=_LONGEST_REQUEST_SECONDS)
+        os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = str(math.ceil(seconds))
 
 
 def _bytes_moved() -> int:
-    process = psutil.Process()
-    if not hasattr(process, "io_counters"):
+    """What this process has read and written; 0 where the system does not say."""
+    try:
+        counters = psutil.Process().io_counters()
+    except (AttributeError, psutil.Error):
         return 0
-    counters = process.io_counters()
     read: int = getattr(counters, "read_chars", counters.read_bytes)
     return read + getattr(counters, "write_chars", counters.write_bytes)
+
+
+def _bytes_unsent() -> int:
+    """What waits in this process's sockets: megabytes, which a slow link takes long to drain."""
+    unsent = 0
+    if sys.platform == "linux":
+        import fcntl
+        import termios
+
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # It is no socket, or has been closed.
+                answer = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+                unsent += int.from_bytes(answer, sys.byteorder)
+    return unsent

@@ -10,10 +10,8 @@ from mlflow.exceptions import MlflowException
 from trackstop import names
 from trackstop.journal.records import Record
 from trackstop.tracking import failures
-from trackstop.tracking.delivery.remote_run import Remote
+from trackstop.tracking.delivery.remote_run import Remote, Step
 from trackstop.tracking.flavor import write_mlmodel
-
-Step = Callable[[], object]
 
 
 @dataclass
@@ -42,7 +40,8 @@ class Publication:
         """What there is to do, in order. A step that fails can be repeated."""
         client = self.remote.client
         yield self._create
-        yield self._upload
+        yield self._complete
+        yield from self.remote.uploads(self._location, self.remote.folder.model)
         yield lambda: client.finalize_logged_model(self.model_id, "READY")
         yield self._link
         yield lambda: self.remote.send(self.metrics(model_id=self.model_id))
@@ -86,13 +85,10 @@ class Publication:
         if not self._location:
             self._location = remote.client.get_logged_model(self.model_id).artifact_location
 
-    def _upload(self) -> None:
+    def _complete(self) -> None:
         remote = self.remote
         with remote.pulse.computing():
             write_mlmodel(remote.folder.model, model_id=self.model_id, run_id=remote.run_id)
-        remote.upload(
-            remote.folder.model, lambda path: remote.client.log_model_artifacts(self.model_id, path)
-        )
 
     def _link(self) -> None:
         remote = self.remote
@@ -132,6 +128,7 @@ class Publication:
         except MlflowException as error:
             if not failures.is_refusal(error):
                 raise
+            remote.require_writable()
             self.refusal = (
                 f"The registry refused {name!r} ({failures.brief(error, remote.uri)}). "
                 f"The model is logged as models:/{self.model_id}."

@@ -1,34 +1,40 @@
 """One run's counterpart in MLflow: finding or creating it, and sending to it exactly once."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from trackstop import names
-from trackstop.errors import TrackstopError
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Record
 from trackstop.tracking import failures
+from trackstop.tracking.delivery.placement import Placement
 from trackstop.tracking.delivery.progress import Pulse
 from trackstop.tracking.delivery.translate import Entity, identity_tags
 from trackstop.tracking.store import connect
 from trackstop.uris import redact, sqlite_file
 
+Step = Callable[[], object]
+
+# Up to so many refused points of a series are each tried; of more, three stand for all.
+_FEW = 8
+
 
 class Remote:
-    """The connection of one run. Any method may fail, and may then be called again.
-
-    Attributes:
-        unsure: Whether another process may have created things that the receipt does not know.
-    """
+    """The connection of one run. Any method may fail, and may then be called again."""
 
     def __init__(
         self, folder: RunFolder, uri: str, pulse: Pulse, notify: Callable[[str], None]
@@ -36,7 +42,9 @@ class Remote:
         self.folder, self.uri, self.pulse, self.notify = folder, uri, pulse, notify
         self.receipt = Receipt.load(folder.receipt)
         self.refused = folder.notes / "refused.jsonl"
-        self.unsure = True
+        self._token = ""
+        # Unless it made the run, a copy of the folder may have made things that the receipt lacks.
+        self._made_run = False
         with pulse.computing() if sqlite_file(uri) else nullcontext():
             self.client = cast(MlflowClient, _Beating(connect(uri, create=True), pulse))
 
@@ -60,21 +68,22 @@ class Remote:
     def open(self, start: Record) -> None:
         """Find, adopt or create the run. A store that does not know it gets all of it again."""
         before, where = self.receipt, redact(self.uri)
-        if before.run_id and before.tracking_uri == where:
+        placement, self._token = Placement(self.client, where, self.notify), start["token"]
+        if placement.run(before.run_id):
+            before.tracking_uri = where
             return
-        self.unsure |= before.run_id is not None
-        host = self.client.get_run(start["host_run"]) if start["host_run"] else None
-        holder = host.data.tags.get(names.TOKEN, start["token"]) if host else None
-        adopted = holder == start["token"] and not start["nested"]
+        host = placement.host(start)
+        holder = host.data.tags.get(names.TOKEN, self._token) if host else None
+        adopted = holder == self._token and not start["nested"]
         if host and adopted:
             experiment_id, run_id = host.info.experiment_id, host.info.run_id
-            self.client.set_tag(run_id, names.TOKEN, start["token"])
+            self.client.set_tag(run_id, names.TOKEN, self._token)
         else:
-            inherited = host.info.experiment_id if host else start["experiment_id"]
-            experiment_id = self._experiment(start["experiment"], inherited)
-            run_id = self._create_run(start, experiment_id)
-        if before.run_id not in (None, run_id):
+            experiment_id = placement.experiment(start, host)
+            run_id = self._create_run(start, experiment_id, host.info.run_id if host else None)
+        if before.run_id:
             self.receipt = Receipt(attempts=before.attempts)
+            self.refused.unlink(missing_ok=True)
         self.receipt.tracking_uri, self.receipt.adopted = where, adopted and not start["ends_host"]
         self.receipt.experiment_id, self.receipt.run_id = experiment_id, run_id
         self.save()
@@ -86,7 +95,7 @@ class Remote:
         later one searches.
         """
         attempts = self.receipt.attempts.get(what, 0)
-        if (attempts or self.unsure) and (found := find()):
+        if (attempts or not self._made_run) and (found := find()):
             return found[0]
         self.receipt.attempts[what] = attempts + 1
         self.receipt.save(self.folder.receipt)
@@ -103,45 +112,75 @@ class Remote:
             self.client.delete_run(twin)
 
     def send(self, entities: Sequence[Entity]) -> None:
-        """Log a batch. If it is refused, halve it until the records at fault are set aside."""
+        """Log a batch. If it is refused, find the records at fault and set them aside."""
+        if self._refusal(entities):
+            self._sift(entities)
+
+    def require_writable(self) -> None:
+        """Raise if the server refuses even a harmless write: then no record is at fault."""
+        self._log([RunTag(names.TOKEN, self._token)])
+
+    def uploads(self, location: str, root: Path, place: str = "") -> Iterator[Step]:
+        """A step for each file under `root`, so that a failure repeats only the one.
+
+        Args:
+            location: The artifact URI of a run or a logged model.
+            root: The folder whose files go there.
+            place: The path there under which they go.
+        """
+
+        # The client's own uploads would keep to the URI and login that first reached the run.
+        @cache
+        def repository() -> ArtifactRepository:
+            profiled = add_databricks_profile_info_to_artifact_uri(location, self.uri)
+            return get_artifact_repository(profiled, tracking_uri=self.uri)
+
+        def upload(file: Path) -> None:
+            parts = (place, *file.parent.relative_to(root).parts)
+            with self.pulse.moving(file.stat().st_size):
+                repository().log_artifact(str(file), "/".join(filter(None, parts)) or None)
+
+        files = (path for path in root.rglob("*") if path.is_file() and path.suffix != ".tmp")
+        return (partial(upload, file) for file in sorted(files))
+
+    def _log(self, entities: Sequence[Entity]) -> None:
+        self.client.log_batch(
+            self.run_id,
+            [entity for entity in entities if isinstance(entity, Metric)],
+            [entity for entity in entities if isinstance(entity, Param)],
+            [entity for entity in entities if isinstance(entity, RunTag)],
+            synchronous=True,
+        )
+
+    def _refusal(self, entities: Sequence[Entity]) -> str | None:
+        """Log a batch, or return why the server, which takes other things, will not have it."""
         try:
-            self.client.log_batch(
-                self.run_id,
-                [entity for entity in entities if isinstance(entity, Metric)],
-                [entity for entity in entities if isinstance(entity, Param)],
-                [entity for entity in entities if isinstance(entity, RunTag)],
-                synchronous=True,
-            )
+            self._log(entities)
         except MlflowException as error:
             if not failures.is_refusal(error):
                 raise
-            if len(entities) == 1:
-                self._set_aside(entities[0], failures.brief(error, self.uri))
-            else:
-                self.send(entities[: len(entities) // 2])
-                self.send(entities[len(entities) // 2 :])
+            self.require_writable()
+            return failures.brief(error, self.uri)
+        return None
 
-    def upload(self, path: Path, send: Callable[[str], object]) -> None:
-        """Call `send` with a file or folder; the transfer counts as progress while it moves."""
-        size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
-        with self.pulse.moving(size):
-            send(str(path))
-
-    def _experiment(self, name: str | None, otherwise: str | None) -> str:
-        if name is None:
-            experiment = self.client.get_experiment(otherwise or "0")
-        elif (named := self.client.get_experiment_by_name(name)) is not None:
-            experiment = named
-        else:
-            # Losing the race to create it raises, and the next round finds it.
-            return self.client.create_experiment(name)
-        if experiment.lifecycle_stage != "active":
-            raise TrackstopError(
-                f"The experiment {experiment.name!r} has been deleted from {redact(self.uri)}, "
-                "and its name stays reserved. Restore it with `mlflow experiments restore "
-                f"--experiment-id {experiment.experiment_id}`, or train under another name."
-            )
-        return str(experiment.experiment_id)
+    def _sift(self, refused: Sequence[Entity]) -> None:
+        """Halve a refused batch: by series first, since a refusal usually concerns a whole one."""
+        series = list(dict.fromkeys(map(_series, refused)))
+        if len(series) > 1:
+            half = set(series[: len(series) // 2])
+            self.send([entity for entity in refused if _series(entity) in half])
+            self.send([entity for entity in refused if _series(entity) not in half])
+            return
+        middle = len(refused) // 2
+        if len(refused) == 1 or len(refused) > _FEW:
+            samples = sorted({0, middle, len(refused) - 1})
+            reasons = [self._refusal([refused[index]]) for index in samples]
+            if all(reasons):
+                self._set_aside(refused, str(reasons[0]))
+                return
+        if middle:
+            self.send(refused[:middle])
+            self.send(refused[middle:])
 
     def _find_runs(self, start: Record, experiment_id: str) -> list[str]:
         query = f"tags.`{names.TOKEN}` = '{start['token']}'"
@@ -149,30 +188,36 @@ class Remote:
         # Of twins, the one that has been written to comes first.
         return [run.info.run_id for run in sorted(runs, key=lambda run: -len(run.data.tags))]
 
-    def _create_run(self, start: Record, experiment_id: str) -> str:
+    def _create_run(self, start: Record, experiment_id: str, parent: str | None) -> str:
         tags = identity_tags(start)
         if user := start["tags"].get("mlflow.user"):
             tags["mlflow.user"] = user
-        if start["host_run"]:
-            tags["mlflow.parentRunId"] = start["host_run"]
+        if parent:
+            tags["mlflow.parentRunId"] = parent
 
         def create() -> str:
             run = self.client.create_run(experiment_id, start["time"], tags, start["name"])
+            self._made_run = True
             return str(run.info.run_id)
 
         return self.once("run", partial(self._find_runs, start, experiment_id), create)
 
-    def _set_aside(self, entity: Entity, why: str) -> None:
-        fields = {key: value for key, value in dict(entity).items() if value is not None}
-        line = json.dumps({"kind": type(entity).__name__, **fields, "why": why}) + "\n"
+    def _set_aside(self, entities: Sequence[Entity], why: str) -> None:
         if not self.refused.exists():
             self.notify(
-                f"MLflow refused {entity.key!r} ({why}). It is set aside, with any others, in the "
-                f"run's artifact {names.NOTES}/{self.refused.name}; the rest is delivered."
+                f"MLflow refused {entities[0].key!r} ({why}). It is set aside, with any others, in "
+                f"the run's artifact {names.NOTES}/{self.refused.name}; the rest is delivered."
             )
         self.refused.parent.mkdir(exist_ok=True)
         with self.refused.open("a") as file:
-            file.write(line)
+            for entity in entities:
+                fields = {key: value for key, value in dict(entity).items() if value is not None}
+                file.write(json.dumps({"kind": type(entity).__name__, **fields, "why": why}) + "\n")
+
+
+def _series(entity: Entity) -> tuple[type, str, bool]:
+    """What a server is likely to treat alike: one key's finite points, or its others."""
+    return type(entity), entity.key, isinstance(entity, Metric) and math.isfinite(entity.value)
 
 
 class _Beating:
@@ -187,9 +232,9 @@ class _Beating:
             return member
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            began = time.monotonic()
             answer = member(*args, **kwargs)
-            if not self._pulse.failures:
-                self._pulse.beat()
+            self._pulse.answered(time.monotonic() - began)
             return answer
 
         return call

@@ -102,7 +102,7 @@ class Translator:
 
     def _name(self, origin: str, key: str) -> str:
         """A series' key in MLflow. `log` and `check` count steps apart, so cannot share one."""
-        if (name := self._series.get((origin, key))) is None:
+        if (origin, key) not in self._series:
             wanted = key
             while (name := _mlflow_key(wanted)) in self._taken:
                 wanted += f".{origin}"
@@ -110,7 +110,7 @@ class Translator:
             self._taken.add(name)
             if name != key and (origin != "trackstop" or wanted != key):
                 self.originals.setdefault("metrics", {})[name] = {"key": key}
-        return name
+        return self._series[origin, key]
 
     def _fit(self, kind: str, key: str, value: str) -> tuple[str, str]:
         name = _mlflow_key(key)

@@ -1,10 +1,12 @@
 """How long the loop stands still for a new best or a resume state. It needs no MLflow."""
 
 import itertools
+import multiprocessing
 import shutil
 import statistics
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 from measure import median_seconds, report, scratch, seconds, shown
 
@@ -37,6 +39,10 @@ def settled(work, device):
     return call
 
 
+def pause():
+    time.sleep(0.05)
+
+
 def resident():
     return psutil.Process().memory_info().rss
 
@@ -59,7 +65,7 @@ def peers(model, device, repeats):
 
     copy = settled(lambda: torch._foreach_copy_(buffers, list(model.state_dict().values())), device)
     times = {
-        "copy": median_seconds(copy, 3 * repeats, lambda: time.sleep(0.05)),
+        "copy": median_seconds(copy, 3 * repeats, pause),
         "torch_save": median_seconds(lambda: torch.save(model.state_dict(), "model.pt"), 3),
         "async_save": median_seconds(settled(save_async, device), repeats, finish),
     }
@@ -67,28 +73,26 @@ def peers(model, device, repeats):
     return times
 
 
-def stalls(megabytes, tensors, device="cpu", repeats=7):
-    model, job = (
-        model_of(megabytes, tensors, device),
-        f"{megabytes:,} MB in {tensors:,} tensors on {device}",
-    )
-    theirs, better = peers(model, device, repeats), itertools.count(0, -1)
-    before = resident()
+def stalls(megabytes, tensors, device="cpu", repeats=9):
+    model, better = model_of(megabytes, tensors, device), itertools.count(0, -1)
+    job = f"{megabytes:,} MB in {tensors:,} tensors on {device}"
     with ts.track(model, **OFFLINE) as run:
-        check, written = (
-            settled(lambda: run.check(val_loss=next(better)), device),
-            run._trainee.flush,
-        )
+        check = settled(lambda: run.check(val_loss=next(better)), device)
+        written = run._training.trainee.flush
+        before = resident()
         first = seconds(check)
-        report(f"{job}, a new best", median_seconds(check, repeats, written), **theirs)
+        idle = median_seconds(check, repeats, lambda: (written(), pause()))
         written()
         keeping_up = resident() - before
-        busy = median_seconds(check, 2 * repeats, lambda: time.sleep(0.05))
-        report(f"{job}, a new best while the last is written", busy, copy=theirs["copy"])
+        busy = median_seconds(check, 3 * repeats, pause)
+        written()
         copies = [f"{size / megabytes / MB:.2f}" for size in (keeping_up, resident() - before)]
-    memory = f"; extra copies {copies[0]} when writes keep up, else {copies[1]}" * (megabytes > 100)
-    print(f"{job}, the first best {shown(first)}{memory}")
-    shutil.rmtree("runs")
+    theirs = peers(model, device, repeats)
+    report(f"{job}, a new best", idle, **theirs)
+    report(f"{job}, a new best every 50 ms", busy, copy=theirs["copy"])
+    report(f"{job}, the first best", first)
+    if megabytes > 100:
+        print(f"{job}: extra copies {copies[0]} when writes keep up, else {copies[1]}", flush=True)
 
 
 def resume_stalls(megabytes, tensors):
@@ -102,11 +106,10 @@ def resume_stalls(megabytes, tensors):
     with ts.track(model, optimizer, resume="key", **OFFLINE) as run:
         epochs = run.epochs(100)
         next(epochs), next(epochs)
-        ours = median_seconds(lambda: next(epochs), 5, run._trainee.flush)
+        ours = median_seconds(lambda: next(epochs), 5, run._training.trainee.flush)
     report(
         f"{megabytes:,} MB in {tensors:,} tensors with Adam, resume state", ours, torch_save=theirs
     )
-    shutil.rmtree("runs")
 
 
 def cuda_logging(steps=2000):
@@ -128,23 +131,26 @@ def cuda_logging(steps=2000):
         logs = [lambda loss: None, run.log, lambda loss: loss.item()]
         rounds = [[per_step(log) for log in logs] for _ in range(3)]
     bare, ours, item = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"a CUDA tensor on a step of {shown(bare)}: trackstop adds {ours / bare - 1:.2%}; item() {item / bare - 1:.2%}"
-    )
+    added = f"trackstop adds {ours / bare - 1:.2%}; item() {item / bare - 1:.2%}"
+    print(f"a CUDA tensor on a step of {shown(bare)}: {added}")
+
+
+def in_scratch(benchmark, *arguments):
+    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
+    with scratch():
+        benchmark(*arguments)
 
 
 def main():
-    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
-    with scratch():
-        for size in CPU_SIZES:
-            stalls(*size)
-        for size in [(1, 10), (40, 5000), (400, 100)]:
-            resume_stalls(*size)
-        if torch.cuda.is_available():
-            stalls(4000, 300, "cuda")
-            cuda_logging()
-        else:
-            print("No GPU: its rows are not measured.")
+    jobs = [(stalls, *size) for size in CPU_SIZES]
+    jobs += [(resume_stalls, *size) for size in [(1, 10), (40, 5000), (400, 100)]]
+    if torch.cuda.is_available():
+        jobs += [(stalls, 4000, 300, "cuda"), (cuda_logging,)]
+    else:
+        print("No GPU: its rows are not measured.", flush=True)
+    for job in jobs:  # A process each: memory that one job freed would hide the next one's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(in_scratch, *job).result()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from measure import median_seconds, report, scratch, seconds
@@ -23,7 +24,7 @@ def race(job, contenders, repeats):
         for name, (script, *arguments) in contenders.items():
             with scratch():
                 command = (SCRIPTS / script, *arguments)
-                times[name].append([seconds(lambda: python(*command)) for _ in range(2)])  # noqa: B023
+                times[name].append([seconds(partial(python, *command)) for _ in range(2)])
     for column, store in enumerate(["a new store", "an existing store"]):
         medians = {name: statistics.median(t[column] for t in ts) for name, ts in times.items()}
         report(f"{job}, {store}", medians.pop("ours"), **medians)
@@ -51,7 +52,7 @@ def main():
     )
     report("import", ours, mlflow=mlflow)
     ours, mlflow = (
-        median_seconds(lambda: python("-m", name, "--help"), 5) for name in ("trackstop", "mlflow")
+        median_seconds(partial(python, "-m", name, "--help"), 5) for name in ("trackstop", "mlflow")
     )
     report("--help", ours, mlflow=mlflow)
 

@@ -232,3 +232,12 @@ def test_a_subclass_that_calls_its_parents_step_is_warmed_up_once_a_step(offline
     optimizer = Subclass(model.parameters(), lr=0.1)
     used, _ = train(model, optimizer, [1.0], offline, steps=4, decay=ts.LinearWarmup(4))
     assert used == approx([0.025, 0.05, 0.075, 0.1])
+
+
+def test_a_scheduler_of_an_optimizer_that_accelerate_prepared_is_stepped(offline):
+    from accelerate import Accelerator
+
+    model, optimizer = Accelerator(cpu=True).prepare(*sgd())
+    decay = ts.Schedule(lrs.ExponentialLR(optimizer, 0.5), every="step")
+    used, _ = train(model, optimizer, [1.0], offline, steps=3, decay=decay)
+    assert used == [0.1, 0.05, 0.025]

@@ -50,8 +50,8 @@ def replay(
         if standing.stopped:
             break
     best = standing.best
-    found = (best.index, best.value) if best else (None, None)
-    return Replay(standing.checks, *found, referee.ending(standing).reason)
+    best_index, best_value = (best.index, best.value) if best else (None, None)
+    return Replay(standing.checks, best_index, best_value, referee.ending(standing).reason)
 
 
 def _floats(values: Iterable[SupportsFloat | None]) -> list[float]:

@@ -16,6 +16,7 @@ from trackstop.errors import TrackstopError, require
 from trackstop.integrations.driver import Driver, numeric, overridden
 from trackstop.integrations.extras import needs
 from trackstop.pytorch import schedulers
+from trackstop.pytorch.optimizers import bare
 from trackstop.result import Result
 from trackstop.trainer.signals import Terminated
 
@@ -159,7 +160,7 @@ class TrackstopCallback(TrainerCallback):
 def _take_over(scheduler: Any, undo: ExitStack) -> Schedule:
     """Have the run step a twin of the Trainer's scheduler, which would overwrite every cut."""
     twin = copy.copy(scheduler)
-    twin.optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
+    twin.optimizer = bare(scheduler.optimizer)
 
     def rates(*_: object) -> list[Any]:
         return [group["lr"] for group in twin.optimizer.param_groups]

@@ -1,8 +1,16 @@
-"""What step hooks need to know about the optimizer that calls them."""
+"""Optimizers as they come: wrapped by a framework, or subclassed."""
 
 import inspect
+from typing import Any
 
 from torch.optim import Optimizer
+
+
+def bare(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Accelerate and Lightning."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def is_built_in(optimizer: Optimizer) -> bool:

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trackstop.controllers.decay import Cut, ExponentialDecay, LinearWarmup, PlateauDecay, Schedule
 from trackstop.events import Event, RateChanged
 from trackstop.pytorch import schedulers
-from trackstop.pytorch.optimizers import is_inner_step
+from trackstop.pytorch.optimizers import bare, is_inner_step
 
 _log = logging.getLogger("trackstop")
 
@@ -138,7 +138,7 @@ class Rates:
         self._notice()
         for index, schedule in enumerate(self._schedules):
             scheduler = schedule.scheduler
-            due = schedule.every == moment and only in (None, scheduler.optimizer)
+            due = schedule.every == moment and only in (None, bare(scheduler.optimizer))
             if not due or self._is_stepped_by_user(index):
                 continue
             if moment == "step" and max(self._steps) == 1:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from trackstop.controllers.decay import Schedule
+from trackstop.pytorch.optimizers import bare
 
 # StepLR never runs out of drops; those that take the rate below this share bring no more gains.
 _SMALLEST_USEFUL_SHARE = 1e-3
@@ -66,7 +67,7 @@ def attached_to(optimizers: Sequence[Optimizer]) -> list[Any]:
         each
         for each in gc.get_objects()
         if type.__subclasscheck__(lr_scheduler.LRScheduler, type(each))
-        and getattr(each, "optimizer", None) in optimizers
+        and bare(getattr(each, "optimizer", None)) in optimizers
     ]
     inner = [member for each in found for member in getattr(each, "_schedulers", [])]
     return [each for each in found if each not in inner]

@@ -79,8 +79,9 @@ class Snapshot:
         """Find the ties and the devices, and give up the buffers that no longer fit."""
         forms = list(map(_FORM, live))
         if forms != self._forms:
-            fits = lambda at: forms[at : at + 1] == self._forms[at : at + 1]  # noqa: E731
-            self._buffers = {at: buffer for at, buffer in self._buffers.items() if fits(at)}
+            pairs = enumerate(zip(forms, self._forms, strict=False))
+            fitting = {at for at, (new, old) in pairs if new == old}
+            self._buffers = {at: self._buffers[at] for at in fitting & self._buffers.keys()}
         addresses = list(map(torch.Tensor.data_ptr, live))
         places = list(range(len(live)))
         if len(set(addresses)) < len(live):

@@ -66,7 +66,7 @@ class Display:
 
     def _open(self) -> None:
         if self._started.epoch:
-            _say(f"trackstop: resuming at epoch {self._started.epoch}.")
+            _say(f"trackstop: resuming a run that had reached epoch {self._started.epoch}.")
         ipython = sys.modules.get("IPython")
         if ipython and hasattr(ipython.get_ipython(), "kernel"):
             self._cell = ipython.display.display(self._bundle(), raw=True, display_id=True)

@@ -15,6 +15,7 @@ from trackstop.controllers.referee import Referee, as_list
 from trackstop.controllers.stopping import AllOf, EarlyStopping, leaves
 from trackstop.errors import require
 from trackstop.pytorch import schedulers, statefile
+from trackstop.pytorch.optimizers import bare
 from trackstop.pytorch.regularizers import Regularization
 from trackstop.pytorch.trainee import extra_state
 from trackstop.register import Register
@@ -46,7 +47,9 @@ class Setup:
         expected = "a torch.nn.Module; put several in a torch.nn.ModuleDict"
         require(isinstance(model, torch.nn.Module), "model", type(model), expected)
         self.model = model
-        self.optimizers = [_bare_optimizer(each) for each in as_list(optimizer)]
+        self.optimizers = [bare(each) for each in as_list(optimizer)]
+        for each in self.optimizers:
+            require(isinstance(each, Optimizer), "optimizer", each, "a torch optimizer, or a list")
         self.decay = [_decay(each) for each in as_list(decay)]
         rules = as_list(stop)
         for rule in rules:
@@ -146,7 +149,7 @@ class Setup:
 
     def _check_schedule(self, schedule: Schedule) -> None:
         scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
-        ours = _bare_optimizer(scheduler.optimizer) in self.optimizers
+        ours = bare(scheduler.optimizer) in self.optimizers
         require(ours, "decay", name, "a scheduler of an optimizer that is given to ts.track")
         if isinstance(scheduler, ReduceLROnPlateau):
             mode = self.referee.mode
@@ -158,15 +161,6 @@ def _tensors_of(extra: Any) -> list[torch.Tensor]:
     tensors: statefile.Tensors = {}
     statefile.pack(extra_state({"": extra}), tensors)
     return list(tensors.values())
-
-
-def _bare_optimizer(optimizer: Any) -> Optimizer:
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # Accelerate, Lightning
-        optimizer = optimizer.optimizer
-    expected = "a torch optimizer, or a list of them"
-    require(isinstance(optimizer, Optimizer), "optimizer", optimizer, expected)
-    bare: Optimizer = optimizer
-    return bare
 
 
 def _decay(item: Any) -> Any:

@@ -1,0 +1,176 @@
+"""A run's parts on one rank: opening them when the block is entered, and closing them."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from trackstop.errors import TrackstopError
+from trackstop.events import Finished, Started, Stopped
+from trackstop.journal.folder import RunFolder
+from trackstop.journal.records import FORMAT
+from trackstop.pytorch.ranks import Ranks
+from trackstop.pytorch.trainee import Trainee
+from trackstop.result import Result
+from trackstop.shipping.sync import sync_command
+from trackstop.trainer import ending
+from trackstop.trainer.audience import Audience
+from trackstop.trainer.destination import Destination
+from trackstop.trainer.logbook import Logbook
+from trackstop.trainer.loop import Loop
+from trackstop.trainer.setup import Setup
+from trackstop.trainer.signals import Signals
+
+
+class Training:
+    """Everything that exists between `open` and `close`.
+
+    Attributes:
+        logbook: On rank 0 only.
+        finished_before: Whether the resume key's run had finished, so that nothing is trained.
+        result: The outcome, after `close`.
+    """
+
+    loop: Loop
+    trainee: Trainee
+
+    def __init__(
+        self,
+        setup: Setup,
+        to: Destination,
+        audience: Audience,
+        loaded: Mapping[str, Any] | None,
+        *,
+        distributed: bool,
+    ) -> None:
+        """Take hold of the run's folder. `loaded` is an earlier `state_dict`."""
+        self._setup, self._to, self._audience, self._loaded = setup, to, audience, loaded
+        self.logbook: Logbook | None = None
+        self.result: Result | None = None
+        self._hooks = ExitStack()
+        self._started = False
+        self._last_progress: dict[str, Any] | None = None
+        with ExitStack() as resources:
+            self._ranks = Ranks(distributed)
+            resources.callback(self._ranks.close)
+            self.signals = Signals(by_agreement=self._ranks.world > 1)
+            self.signals.install()
+            resources.callback(self.signals.uninstall)
+            self._folder, earlier_ending = self._ranks.from_lead(lambda: self._hold(resources))
+            self._resources = resources.pop_all()
+        self._earlier_ending = earlier_ending
+        self.finished_before = earlier_ending is not None
+
+    def open(self) -> None:
+        """Restore what a resume has, install the hooks and start delivery."""
+        setup, ranks, resumable = self._setup, self._ranks, self._to.resume is not None
+        held = (setup.model, setup.optimizers, setup.extras)
+        self.trainee = Trainee(*held, ranks, self._folder.path, resumable=resumable)
+        self._resources.callback(self.trainee.close)
+        parts = (self.trainee, ranks, self.logbook, self._audience, self.signals)
+        self.loop = Loop(setup, *parts, resumable=resumable)
+        self._restore()
+        if self.logbook:
+            self.logbook.ship()
+        self._started = True
+        referee = setup.referee
+        self._audience.tell(Started(self._to.name, referee.monitor, referee.mode, self.loop.epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The run's identity and its progress, now or as it ended."""
+        progress = self._last_progress or self.loop.state_dict()
+        bookmark = self.logbook and self.logbook.bookmark()
+        return {"format": FORMAT, "bookmark": bookmark, "progress": progress}
+
+    def close(self, error: BaseException | None) -> None:
+        """Record the ending and wait for its delivery. After an error no rank waits for others."""
+        since = time.monotonic()
+        with self._resources:
+            try:
+                with self.signals.held():
+                    failure = self._end(error)
+                if self.logbook:
+                    self.logbook.await_delivery(since)
+            finally:
+                self.result = self.logbook.result() if self.logbook else self.result
+            if error is None:
+                self.result = self._ranks.from_lead(lambda: self.result)
+        if self._started and self.result:
+            self._audience.tell(Finished(self.result))
+        if failure:
+            raise failure
+
+    def _hold(self, resources: ExitStack) -> tuple[RunFolder, Stopped | None]:
+        bookmark = self._loaded["bookmark"] if self._loaded else None
+        self.logbook = logbook = Logbook(self._to, self._setup.start_record(), bookmark)
+        resources.callback(logbook.close)
+        self._audience.show(sync_command(logbook.folder.path.parent))
+        if not logbook.finished:
+            return logbook.folder, None
+        return logbook.folder, Stopped(logbook.ending["reason"], logbook.ending["message"])
+
+    def _restore(self) -> None:
+        loop, trainee = self.loop, self.trainee
+        if self.finished_before:
+            best = trainee.recall_best()
+            loop.standing = replace(loop.standing, best=best, stopped=self._earlier_ending)
+            if best:
+                trainee.restore_best()
+            return
+        loop.attach(self._hooks)
+        if progress := self._loaded["progress"] if self._loaded else trainee.restore_state():
+            loop.load_state_dict(progress, trainee.recall_best())
+        if self._loaded:  # Whoever loads a stopped run wants more of it; the rules judge anew.
+            loop.standing = replace(loop.standing, stopped=None)
+
+    def _end(self, error: BaseException | None) -> TrackstopError | None:
+        """Record the ending; return the error to raise if the best weights could not be saved."""
+        fields: dict[str, Any] = {}
+        failure = None
+        try:
+            with self._hooks:
+                self._audience.hush()
+                if self._started and not self.finished_before:
+                    self._last_progress = self.loop.state_dict()
+            if error is None:
+                stopped, fields = self._conclude()
+                error = failure = self._unsaved()
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            if error is not None:
+                stopped, fields = ending.cut_short(error, self.signals.terminating), {}
+            if self._started:
+                self.trainee.flush()
+            self.result = Result(stopped.reason, stopped.message)
+            if self.logbook:
+                self.logbook.end(stopped.reason, stopped.message, **fields)
+        return failure
+
+    def _conclude(self) -> tuple[Stopped, dict[str, Any]]:
+        """The loop is over: restore the best weights and package them."""
+        loop, trainee, register = self.loop, self.trainee, self._setup.register
+        stopped, best = self._setup.referee.ending(loop.standing), loop.standing.best
+        if best:
+            trainee.restore_best()
+        if best and not self.finished_before:
+            trainee.gather_best(best)
+        if self.finished_before or not self.logbook:
+            return stopped, {}
+        self.logbook.last_points()
+        ending.warn_if_non_finite(stopped, best)
+        if register and loop.packager and best:
+            packager = loop.packager
+            return stopped, ending.package(packager, register.name, trainee, self._folder, stopped)
+        if register and stopped.reason != "non_finite":
+            why = "No check counted, so there is no best: call run.check."
+            return stopped, ending.not_registered(why)
+        return stopped, {}
+
+    def _unsaved(self) -> TrackstopError | None:
+        trainee, best = self.trainee, self.loop.standing.best
+        trainee.flush()
+        why = self._ranks.from_lead(lambda: trainee.unsaved and str(trainee.unsaved))
+        return ending.unsaved(str(why), best) if best and why else None

@@ -132,6 +132,16 @@ def test_a_killed_trainer_is_closed_although_its_workers_live_on(server, remote,
     assert killed.data.metrics["last"] == 1  # Logged a second before the kill.
 
 
+def test_a_trainer_killed_in_an_outage_is_closed_by_the_next_sync(proxy, remote, name, tmp_path):
+    with proxy.inject(faults.hang):
+        with script(tmp_path, TRAINING.format(inside=""), name, proxy.url, "1") as run:
+            until(run, "trained")
+            (shipper,) = shippers(run.pid)
+        all_gone([shipper])
+    assert [synced.state for synced in ts.sync(tmp_path)] == ["delivered"]
+    assert_whole(remote, name, status="KILLED")
+
+
 @forks
 @pytest.mark.parametrize("way_out", ["timeout=0", "Ctrl-C"])
 def test_an_exit_that_does_not_wait_names_the_command_that_finishes(

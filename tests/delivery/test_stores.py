@@ -71,6 +71,13 @@ def test_a_file_that_is_no_database_is_said(tmp_path):
         connect(sqlite_uri(tmp_path / "notes.db"))
 
 
+@pytest.mark.parametrize("scheme", ["http", "ftp", "postgresql", "postgresql+unknown"])
+def test_a_malformed_uri_is_said_at_once(directory, name, warned, scheme):
+    uri = f"{scheme}://127.0.0.1:port"
+    assert not train(name, tracking_uri=uri, directory=directory, timeout=3600).synced
+    assert warned("is not a valid URL" if scheme == "http" else "does not support")
+
+
 def test_an_old_file_store_is_said_with_a_fix_that_works(name, warned, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch:

@@ -46,7 +46,7 @@ class Shipment:
         problem: What holds it up, if anything.
         siblings: Curves of comparable runs that have arrived and not been taken, by run id.
         progressed: When it last progressed, on the monotonic clock.
-        told: The problem that the user has been warned of, until it is over.
+        told: What the user has been warned of, until delivery has caught up.
     """
 
     folder: RunFolder
@@ -60,7 +60,7 @@ class Shipment:
     problem: str | None = None
     siblings: dict[str, list[float]] = field(default_factory=dict)
     progressed: float = 0.0
-    told: str | None = None
+    told: Literal["stalled", "blocked"] | None = None
     id: int = field(default_factory=lambda: next(_ids))
 
     def send(self) -> "Shipment":
@@ -223,14 +223,14 @@ def _hear(shipment: Shipment, report: dict[str, Any]) -> None:
     if "notice" in report:
         _log.warning("trackstop: %s", report["notice"])
     if problem := report.get("blocked"):
-        if problem != shipment.told and not shipment.quiet:
+        if shipment.told != "blocked" and not shipment.quiet:
             earlier = f"An earlier run waits for this in {shipment.folder.path}; delete that "
             kept = "The run is kept on disk meanwhile." if own else f"{earlier}to give it up."
             _log.warning("trackstop: %s %s", problem, kept)
-        shipment.told, shipment.problem, shipment.blocked = problem, problem, True
+        shipment.told, shipment.problem, shipment.blocked = "blocked", problem, True
     elif problem := report.get("failing"):
         if report["stalled"] and shipment.told is None and own:
-            shipment.told = problem
+            shipment.told = "stalled"
             _log.warning(
                 "trackstop: delivery has stalled. %s Training goes on; the run is kept on disk.",
                 problem,

@@ -74,6 +74,8 @@ def _advice(error: BaseException, uri: str) -> str | None:
             f"{where} rejected the credentials: the user name, password or token is missing, "
             f"wrong or not permitted to write. {login}."
         )
+    if text.startswith("Invalid url"):
+        return f"{where} is not a valid URL. Deliver with `trackstop sync --tracking-uri URL`."
     if code(error) == 413:
         return (
             f"{where} refused an upload as too large (HTTP status 413). Raise the limit of the "

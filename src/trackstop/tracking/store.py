@@ -75,14 +75,19 @@ def _examine(uri: str) -> None:
     which no kill may interrupt and which locks the older clients out.
     """
     import sqlalchemy
-    from mlflow.store.db.utils import _all_tables_exist
+    from mlflow.store.db.utils import _all_tables_exist, create_sqlalchemy_engine
     from mlflow.store.tracking import sqlalchemy_store  # noqa: F401 - declares the tables.
 
-    engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+    try:
+        engine = create_sqlalchemy_engine(uri)
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise MlflowException("It is an unsupported URI.") from None
     try:
         other = sqlalchemy.inspect(engine).has_table("runs") and not _all_tables_exist(engine)
     except sqlalchemy.exc.DBAPIError as error:
         raise MlflowException(brief(error.orig or error, uri), TEMPORARILY_UNAVAILABLE) from None
+    finally:
+        engine.dispose()
     if other:
         raise MlflowException("Its database schema lacks tables.")
 

@@ -134,8 +134,8 @@ class Logbook:
     def await_delivery(self, since: float) -> None:
         """Wait for as long as delivery progresses."""
         # Time that this process spent packaging is no silence of the server's.
-        idle = all(shipment.problem is None for shipment in self._shipments)
-        wait(self._shipments, time.monotonic() if idle else since)
+        stalled = any(own.told == "stalled" for own in self._shipments[:1])
+        wait(self._shipments, since if stalled else time.monotonic())
 
     def result(self) -> Result:
         """The outcome as it stands, with a warning if MLflow does not have all of it."""
@@ -148,7 +148,7 @@ class Logbook:
         if not synced and (save := saves.newest(self.folder.path, "best")):
             outcome["checkpoint"] = next(map(str, save.files()), None)
         if not (synced or self._to.offline or (self._writer and self._writer.error)):
-            problem = next((s.problem for s in self._shipments if s.problem), None)
+            problem = self._shipments[0].problem if self._shipments else None
             _log.warning(
                 "trackstop: MLflow does not have all of this run yet. %s Nothing is lost; to "
                 "finish the job, run: %s",

@@ -13,6 +13,8 @@ import psutil
 _TICK_SECONDS = 0.2
 _LOCAL_WORK_SECONDS = 120
 _LONGEST_REQUEST_SECONDS = 120
+# A request that hangs hides the server's recovery for so long, and keeps `sync` from the run.
+_LONGEST_RETRY_SECONDS = 30
 # Having read an upload, a server may need this long to store it before it answers.
 _STORED_BYTES_PER_SECOND = 10e6
 # A request's time-out starts when the system has buffered the upload, long before it has arrived.
@@ -66,7 +68,8 @@ class Pulse:
         """A round has failed after so long. If it timed out, the next may take longer."""
         self.failures += 1
         if seconds >= self.request_seconds:
-            self.request_seconds = min(2 * self.request_seconds, _LONGEST_REQUEST_SECONDS)
+            longest = max(_LONGEST_RETRY_SECONDS, 2 * self._usual_seconds)
+            self.request_seconds = min(2 * self.request_seconds, longest)
 
     @contextmanager
     def requests(self, extra: float = 0) -> Iterator[None]:

@@ -5,10 +5,11 @@ import os
 
 import pytest
 from support import proxy as faults
-from support.delivered import assert_whole, is_caught_up, shippers, train
-from support.servers import free_port, wait_for
+from support.delivered import assert_whole, folder_in, is_caught_up, shippers, train
+from support.servers import wait_for
 
 import trackstop as ts
+from trackstop.shipping.process import withdraw
 from trackstop.tracking import failures
 from trackstop.uris import redact
 
@@ -77,11 +78,13 @@ def test_sync_does_not_send_one_stores_token_to_another(proxy, via, server, name
     assert "login was not sent" in synced.problem
 
 
-def test_a_database_password_is_in_no_file_or_message(directory, name, caplog):
+def test_a_database_password_is_in_no_file_or_message(proxy, directory, name, caplog):
     pytest.importorskip("psycopg2")
-    uri = f"postgresql+psycopg2://ann:{SECRET}@127.0.0.1:{free_port()}/mlflow"
+    uri = with_login(proxy.url).replace("http", "postgresql+psycopg2") + "/mlflow"
     waiting = lambda index: wait_for(lambda: "connection refused" in caplog.text)  # noqa: E731
-    result = train(name, after_check=waiting, tracking_uri=uri, directory=directory, timeout=0)
+    with proxy.refusing():
+        result = train(name, after_check=waiting, tracking_uri=uri, directory=directory, timeout=0)
+        withdraw(folder_in(directory))
     assert SECRET not in repr([files_in(directory), result, caplog.text])
 
 

@@ -1,5 +1,6 @@
 """Shippers and trainers that die, fork or exit: the run is delivered, and no process stays."""
 
+import itertools
 import json
 import os
 import random
@@ -137,6 +138,7 @@ def test_a_trainer_killed_in_an_outage_is_closed_by_the_next_sync(proxy, remote,
         with script(tmp_path, TRAINING.format(inside=""), name, proxy.url, "1") as run:
             until(run, "trained")
             (shipper,) = shippers(run.pid)
+            wait_for(lambda: list(tmp_path.rglob("best-3/best.safetensors")))
         all_gone([shipper])
     assert [synced.state for synced in ts.sync(tmp_path)] == ["delivered"]
     assert_whole(remote, name, status="KILLED")
@@ -237,7 +239,7 @@ def test_twenty_kills_during_saves_leave_whole_weights_and_every_check(remote, n
                 for index in itertools.count():
                     model.weight.fill_(-index)
                     run.check(val_loss=-index)
-                    print("checked", index)
+                    os.write(1, b"checked\\n")  # In one piece, wherever the kill falls.
     """
     moments, model = random.Random(0), torch.nn.Linear(1000, 1000, bias=False)
     with script(tmp_path, source) as run:
@@ -249,9 +251,8 @@ def test_twenty_kills_during_saves_leave_whole_weights_and_every_check(remote, n
                 time.sleep(moments.uniform(0, 0.05))
             finally:
                 os.kill(int(pid), signal.SIGKILL)
-            returned = sum(
-                line == "checked" for line in iter(lambda: run.stdout.readline()[:7], "dead\n")
-            )
+            lines = itertools.takewhile(lambda line: line != "dead\n", run.stdout)
+            returned = list(lines).count("checked\n")
             folder = folder_in(directory)
             checks = [r for r, _ in records.read(folder.journal) if r["kind"] == "check"]
             assert len(checks) - returned in (0, 1)

@@ -89,7 +89,7 @@ def _advice(error: BaseException, uri: str) -> str | None:
 def brief(error: BaseException, uri: str = "") -> str:
     """The gist of an error, without the layers that requests and urllib3 wrap around it."""
     text = str(error)
-    if match := re.search(r"too many (\d+) error responses", text):
+    if match := re.search(r"(?:too many|error code) (429|5\d\d) (?:error responses|!=)", text):
         return f"it answers with HTTP status {match[1]}"
     if match := re.search(r"(?i)connection refused|(read|connection) timed out", text):
         return match[0].lower()

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -107,7 +108,9 @@ class EarlyStopping:
                 "Saving model ..."
             )
         file = Path(self.path) if path is None else Path(path) / "checkpoint.pth"
+        file = file.resolve()  # A link is written through, and a device such as os.devnull to.
         file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as draft:
+        special = file.exists() and not file.is_file()
+        with nullcontext(file) if special else replacing(file) as draft:
             torch.save(model.state_dict(), draft)
         self.val_loss_min = loss

@@ -1,6 +1,7 @@
 """Putting stored weights back into the user's own model."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import TypeVar
@@ -44,7 +45,10 @@ def load_weights(
     require(ok, "source", source, "run.result, a run id, a models:/ URI or a checkpoint's path")
     with tempfile.TemporaryDirectory() as scratch:
         if (file := Path(source)).is_file():
-            files = Save("best", 0, file.parent).files() if "-of-" in file.name else [file]
+            files = [file]
+            if re.fullmatch(r"best\.\d+-of-\d+\.safetensors", file.name):
+                files = Save("best", 0, file.parent).files()
+                require(bool(files), "source", source, "a shard that has all the others beside it")
         else:
             from trackstop.tracking.download import download_weights
 

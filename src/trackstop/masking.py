@@ -24,6 +24,10 @@ _SECRET_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|AKIA[A-Z0-9]{16}"
     r"|xox[abps]-[\w-]{10,}|dapi[0-9a-f]{32})"
 )
+# As in an object's repr, and in a command line or a list of its words.
+_VALUE = r"""(?P<value>'[^']*'|"[^"]*"|[^\s,'"()=]++(?![(=]))"""
+_ASSIGNMENT = re.compile(rf"(?<![\w-])(?P<label>(?P<name>[\w-]+)=){_VALUE}")
+_FLAG = re.compile(rf"(?<![\w-])(?P<label>--(?P<name>[\w-]+)(?: +|', ))(?!'?--){_VALUE}")
 
 
 def is_secret(key: str, value: object) -> bool:
@@ -37,5 +41,12 @@ def is_secret(key: str, value: object) -> bool:
 
 
 def mask_text(text: str) -> str:
-    """Remove the credentials of URIs, and whatever has the form of a well-known kind of token."""
-    return _SECRET_VALUE.sub(MASK, redact(text))
+    """Mask the credentials of URIs, well-known kinds of token, and secrets that are named."""
+
+    def mask(match: re.Match[str]) -> str:
+        harmless = match["value"] in ("None", "True", "False")
+        secret = not harmless and is_secret(match["name"], match["value"])
+        return match["label"] + (MASK if secret else match["value"])
+
+    text = _SECRET_VALUE.sub(MASK, redact(text))
+    return _FLAG.sub(mask, _ASSIGNMENT.sub(mask, text))

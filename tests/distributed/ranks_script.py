@@ -111,6 +111,13 @@ if scenario == "together":
             train(f"{kind}-resumed", sharded=sharded, at=crash, resume="key")
         train(f"{kind}-resumed", sharded=sharded, resume="key")
         train(f"{kind}-again", sharded=sharded, resume="key", experiment=f"{name}-{kind}-resumed")
+    try:
+        with ts.track(build(), offline=True, progress=False) as lopsided:
+            for _ in lopsided.epochs(2):
+                if rank == 0:
+                    lopsided.check(val_loss=1)
+    except ts.TrackstopError as error:
+        (folder / f"lopsided.{rank}.json").write_text(json.dumps(str(error)))
     if rank == 0:
         with ts.track(build(), experiment=f"{name}-alone", distributed=False) as alone:
             alone.check(val_loss=1)

@@ -83,6 +83,10 @@ def test_neither_the_clock_nor_sigterm_splits_the_ranks(client, reports):
     assert only_run(client, "ranks-terminated").info.status == "KILLED"
 
 
+def test_a_check_on_one_rank_alone_is_an_error_on_both(reports):
+    assert all("rank 0 at run.check" in error for error in reports("lopsided"))
+
+
 def test_one_rank_can_track_alone(client, reports):
     assert only_run(client, "ranks-alone").info.status == "FINISHED"
 

@@ -68,3 +68,9 @@ def test_with_a_run_it_gets_the_curve_and_the_model_across_a_resume(client, name
     assert (result.reason, result.best_epoch, result.version) == ("patience", 2, 1)
     assert values_of(client, result.run_id, "patience_counter") == [0, 0, 0, 1, 2, 3]
     assert_same(torch.load(tmp_path / "checkpoint.pth"), weights_at(2))
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link.pt").symlink_to(tmp_path / "target.pt")
+    EarlyStopping(path=tmp_path / "link.pt")(0.5, stamp(small_model(), 0))
+    assert_same(torch.load(tmp_path / "target.pt"), weights_at(0))

@@ -132,7 +132,8 @@ def test_a_scheduler_gives_its_own_rates_whoever_steps_it(offline, caplog, kind,
     assert set(expected[1:]) - {expected[0]} <= {
         e.new[0] for e in heard if isinstance(e, RateChanged)
     }
-    assert len(warnings_in(caplog)) == (who == "both")
+    idle = kind == "lambda from zero" and who != "user"
+    assert len(warnings_in(caplog)) == (who == "both") + idle
 
 
 def test_any_scheduler_can_be_stepped_at_each_step(offline):

@@ -1,7 +1,9 @@
 """Flattening params, and masking the secrets among them."""
 
+from collections import UserList, namedtuple
 from dataclasses import dataclass, field
 
+import pydantic
 import pytest
 
 from trackstop.trainer.params import flatten
@@ -44,3 +46,23 @@ def test_nested_settings_flatten_the_same_in_every_process():
 
 def test_distinct_keys_stay_distinct():
     assert sorted(flatten("params", {"a.b": 1, "a": {"b": 2}}).values()) == ["1", "2"]
+
+
+def test_secrets_inside_objects_and_command_lines_are_masked():
+    class Settings(pydantic.BaseModel):
+        api_key: str = "hunter2"
+        hidden: int = 4
+
+    class Opaque:
+        def __repr__(self):
+            return "Opaque(inner=Login(password='hunter2 too'), pad_token='<pad>', token=None)"
+
+    params = {"cfg": Settings(), "login": namedtuple("Login", "secret")("hunter2"), "o": Opaque()}
+    params |= {
+        "argv": ["--fast", "--api-key", "hunter2"],
+        "line": "go --token hunter2 --pwd=hunter2",
+    }
+    flat = flatten("params", params | {"items": UserList([{"token": "hunter2"}])})
+    assert "hunter2" not in str(flat)
+    assert flat["cfg.hidden"] == "4"
+    assert flat["o"] == "Opaque(inner=Login(password=***), pad_token='<pad>', token=None)"

@@ -22,7 +22,8 @@ class Cut:
 
     def apply(self, rate: float, group: int) -> float:
         """The new rate of a group. The floor never raises a rate that is already below it."""
-        floor = self.min_lr[group] if isinstance(self.min_lr, tuple | list) else self.min_lr
+        floors = self.min_lr if isinstance(self.min_lr, tuple | list) else [self.min_lr]
+        floor = floors[min(group, len(floors) - 1)]  # A group added later has the last one's.
         return max(rate * self.factor, min(floor, rate))
 
 

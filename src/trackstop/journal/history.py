@@ -20,7 +20,7 @@ class History:
         end: The end record, unless the run is going or has been resumed since.
         changed: The settings that resumes have changed, with their latest values.
         resumes: How often the run has been resumed.
-        steps: The greatest step of each key of `log`.
+        points: How many points each key of `log` has.
         checks: The monitor's value at the latest checks, by index, both as text.
         summary: The figures of `summary`.
         epochs: The latest limit given to `epochs`.
@@ -30,7 +30,7 @@ class History:
     end: Record | None = None
     changed: dict[str, str | None] = field(default_factory=dict)
     resumes: int = 0
-    steps: dict[str, int] = field(default_factory=dict)
+    points: dict[str, int] = field(default_factory=dict)
     checks: dict[str, str] = field(default_factory=dict)
     summary: dict[str, float] = field(default_factory=dict)
     epochs: int | None = None
@@ -66,9 +66,8 @@ class History:
             case "epochs":
                 self.epochs = record["limit"]
             case "points":
-                for key, step, _, _ in record["points"]:
-                    if step > self.steps.get(key, -1):
-                        self.steps[key] = step
+                for key, _, _, _ in record["points"]:
+                    self.points[key] = self.points.get(key, 0) + 1
             case "check":
                 self.checks[str(record["index"])] = repr(record["value"])
                 self.checks.pop(str(record["index"] - _RECENT_CHECKS), None)

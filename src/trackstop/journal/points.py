@@ -18,16 +18,13 @@ class Points:
 
     A value is a float, or an object with `ready()` and `__float__` that is still on its way
     from a device.
-
-    Attributes:
-        steps: The next step of each key.
     """
 
     def __init__(self, writer: Writer, recorded: Mapping[str, int]) -> None:
-        """`recorded` has each key's greatest step before a resume; up to it, points repeat."""
-        self.steps: dict[str, int] = {}
+        """`recorded` counts each key's points before a resume; up to that count, points repeat."""
         self._writer = writer
         self._recorded = dict(recorded)
+        self._series: dict[str, list[int]] = {}  # Each key's next step, and its count of points.
         self._rows: deque[tuple[float, int | None, dict[str, Any]]] = deque()
         self._waiting = 0
         self._lock = threading.Lock()
@@ -46,7 +43,7 @@ class Points:
         """Write the buffer; without `wait`, only up to the first value that is not ready."""
         with self._lock:
             self._waiting = 0
-            rows, steps, recorded = self._rows, self.steps, self._recorded
+            rows, series, recorded = self._rows, self._series, self._recorded
             points: list[tuple[str, int, int, float]] = []
             for _ in range(len(rows)):
                 seconds, given, metrics = rows[0]
@@ -54,13 +51,25 @@ class Points:
                     break
                 stamp = int(seconds * 1000)
                 for key, value in metrics.items():
-                    step = steps.get(key, 0) if given is None else given
-                    steps[key] = step + 1
-                    if step > recorded.get(key, -1):
+                    at = series.get(key) or series.setdefault(key, [0, 0])
+                    step = at[0] if given is None else given
+                    at[0] = step + 1
+                    at[1] += 1
+                    if not recorded or at[1] > recorded.get(key, 0):
                         points.append((key, step, stamp, float(value)))
                 rows.popleft()
             for first in range(0, len(points), _POINTS_PER_RECORD):
                 self._writer.append("points", points=points[first : first + _POINTS_PER_RECORD])
+
+    def state_dict(self) -> dict[str, list[int]]:
+        """Where each key stands, once the buffer is written."""
+        self.flush()
+        return {key: list(at) for key, at in self._series.items()}
+
+    def load_state_dict(self, state: Mapping[str, list[int]]) -> None:
+        """Go on from there."""
+        self.flush()
+        self._series.update({key: list(at) for key, at in state.items()})
 
     def close(self) -> None:
         """Stop the thread and write the rest."""

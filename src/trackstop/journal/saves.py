@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from safetensors import safe_open
 
+from trackstop.errors import TrackstopError
 from trackstop.journal.records import require_format
 
 Kind = Literal["best", "state"]
@@ -80,17 +81,18 @@ def discard_superseded(folder: Path) -> None:
             save.remove()
 
 
-def discard_unfinished(folder: Path) -> None:
-    """Delete the saves of epochs that did not finish, which a resume is about to repeat."""
+def resume_point(folder: Path) -> tuple[Save | None, list[Save]]:
+    """The newest whole state, and the saves after it, which belong to no finished epoch."""
     state = newest(folder, "state")
-    for save in saves(folder):
-        if state is None or save.serial > state.serial:
-            save.remove()
+    return state, [save for save in saves(folder) if state is None or save.serial > state.serial]
 
 
 def header(file: Path) -> dict[str, Any]:
     """What trackstop wrote beside a file's tensors: `format`, `about` and `tree`."""
     with safe_open(file, "numpy") as opened:
-        data: dict[str, Any] = json.loads(opened.metadata()[METADATA_KEY])
+        text = (opened.metadata() or {}).get(METADATA_KEY)
+    if text is None:
+        raise TrackstopError(f"trackstop did not write {file}: load it with safetensors itself.")
+    data: dict[str, Any] = json.loads(text)
     require_format(data["format"], file)
     return data

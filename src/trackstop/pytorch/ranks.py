@@ -1,5 +1,7 @@
 """Agreement between the ranks of `torch.distributed`. A lone process is a world of one."""
 
+import logging
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,12 +10,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trackstop.errors import require_number
+from trackstop.errors import TrackstopError, require_number
 
 T = TypeVar("T")
 
 # The others wait while rank 0 packages and uploads. A rank that dies is noticed at once.
 _LONGEST_WAIT = timedelta(days=1)
+_REMINDER_SECONDS = 20
+_WAITING = (
+    "trackstop: rank %d is waiting for the others to enter ts.track. Every rank must; to track on "
+    "one alone, pass distributed=False."
+)
+
+_log = logging.getLogger("trackstop")
 
 
 @dataclass(frozen=True)
@@ -41,34 +50,47 @@ class Ranks:
         self.lead = self.rank == 0
         self._group: Any = None
         if self.world > 1:
-            self._group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+            reminder = threading.Timer(_REMINDER_SECONDS, _log.warning, [_WAITING, self.rank])
+            reminder.daemon = True
+            reminder.start()
+            try:
+                self._group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+            finally:
+                reminder.cancel()
 
-    def gather(self, mine: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        everyone = [mine] * self.world
+    def gather(self, occasion: str, mine: T) -> list[T]:
+        """Every rank's value, on every rank. All must be at the same `occasion`."""
+        everyone = [(occasion, mine)] * self.world
         if self.world > 1:
-            dist.all_gather_object(everyone, mine, group=self._group)
-        return everyone
+            dist.all_gather_object(everyone, (occasion, mine), group=self._group)
+        if any(at != occasion for at, _ in everyone):
+            places = ", ".join(f"rank {rank} at {at}" for rank, (at, _) in enumerate(everyone))
+            raise TrackstopError(
+                f"The ranks are out of step ({places}). Every rank must call run.check, "
+                "run.epochs and run.restore_best alike, and leave the loop together."
+            )
+        return [value for _, value in everyone]
 
     def from_lead(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone; every rank gets its result, or raises its error."""
         if self.world == 1:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: tuple[Any, Exception | None] = None, None
         if self.lead:
             try:
-                outcome[0] = work()
+                outcome = work(), None
             except Exception as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome, src=0, group=self._group)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]  # type: ignore[no-any-return]
+                outcome = None, error
+        value, failure = self.gather("the start or end of the block", outcome)[0]
+        if failure is not None:
+            raise outcome[1] or failure
+        return value  # type: ignore[no-any-return]
 
     @torch.no_grad()
     def copy_from_lead(self, values: Iterable[Any]) -> None:
         """Give each tensor, in place, the content that it has on rank 0."""
-        for tensor in values if self.world > 1 else ():
+        self.gather("the restoring of the best weights", None)
+        for tensor in values:
             if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
                 content = tensor.detach().cpu().contiguous()
                 dist.broadcast(content.reshape(-1).view(torch.uint8), src=0, group=self._group)

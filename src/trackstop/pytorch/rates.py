@@ -57,6 +57,12 @@ class Rates:
         self._positions = [_position(schedule) for schedule in self._schedules]
         self._notice()
         self._show("warmup")
+        if not any(self._shown) and [s.every for s in self._schedules] == ["epoch"]:
+            _log.warning(
+                "trackstop: the scheduler in decay= starts at a rate of 0 and is stepped once an "
+                "epoch, so the first epoch learns nothing. If it counts optimizer steps, pass "
+                "ts.Schedule(scheduler, every='step')."
+            )
         per_step = self._warmup or any(s.every == "step" for s in self._schedules)
         for optimizer in self._optimizers:
             self._hooks.append(optimizer.register_step_pre_hook(_eager(self._before_step)))
@@ -254,7 +260,7 @@ class Rates:
                 tensor.fill_(rate)
                 self._device_rates[id(tensor)] = tensor._version, rate
             elif tensor is not None:
-                group["lr"] = rate
+                group["lr"] = float(rate)
 
 
 def _position(schedule: Schedule) -> int:

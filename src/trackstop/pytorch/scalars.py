@@ -9,42 +9,34 @@ import torch
 
 
 class Pending:
-    """A number on its way from an accelerator, as it was when it was logged."""
+    """A number on its way from a CUDA GPU, as it was when it was logged."""
 
     __slots__ = ("_arrived", "_value")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._arrived: torch.cuda.Event | None = None
-        if tensor.is_cuda:
-            self._value = tensor.detach().to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.Event()
-            self._arrived.record(torch.cuda.current_stream(tensor.device))
-        else:
-            self._value = tensor.detach().clone()
+        self._value = tensor.detach().to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.Event()
+        self._arrived.record(torch.cuda.current_stream(tensor.device))
 
     def ready(self) -> bool:
-        """Whether `float` would return without waiting for CUDA."""
+        """Whether `float` would return without waiting."""
         with suppress(RuntimeError):
-            return self._arrived is None or self._arrived.query()
+            return bool(self._arrived.query())
         return True
 
     def __float__(self) -> float:
         try:
-            if self._arrived is not None:
-                self._arrived.synchronize()
-            return float(self._value.item())
+            self._arrived.synchronize()
         except RuntimeError:  # The device has failed; the loop's next operation reports it.
             return math.nan
+        return float(self._value.item())
 
 
 def scalar(key: str, value: Any) -> float | Pending:
     """Read a Python or NumPy number, or a one-element tensor or array."""
     if isinstance(value, torch.Tensor):
-        if value.numel() == 1 and not value.is_complex():
-            if value.is_cpu:
-                return float(value.item())
-            if not value.is_meta:
-                return Pending(value)
+        if value.numel() == 1 and not (value.is_complex() or value.is_meta):
+            return Pending(value) if value.is_cuda else float(value.item())
     elif isinstance(value, np.ndarray | np.generic):
         if value.size == 1 and value.dtype.kind in "biuf":
             return float(value.item())

@@ -61,7 +61,7 @@ def members(scheduler: Any) -> list[Any]:
 
 def attached_to(optimizers: Sequence[Optimizer]) -> list[Any]:
     """The outermost live schedulers of these optimizers, which keep no list of them."""
-    if not any("initial_lr" in group for each in optimizers for group in each.param_groups):
+    if not optimizers:
         return []
     found = [
         each

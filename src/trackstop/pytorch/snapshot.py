@@ -62,7 +62,9 @@ class Snapshot:
                 copied, places, staged = self._in_flight[-1]
                 copied.synchronize()
                 if staged:
-                    with torch.cuda.stream(stream := torch.cuda.Stream(staged[0].device)):
+                    # This thread's own device is GPU 0, on which no context must be made.
+                    stream = torch.cuda.Stream(staged[0].device)
+                    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
                         torch._foreach_copy_(self._reuse(places, staged), staged, non_blocking=True)
                         stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
                 self._in_flight.pop()

@@ -109,6 +109,15 @@ def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     return _SEQUENCES[kind](content)
 
 
+def survives(value: Any) -> bool:
+    """Whether `value` would come back from a file with the types that it has."""
+    tensors: Tensors = {}
+    try:
+        return repr(unpack(pack(value, tensors), tensors)) == repr(value)
+    except TrackstopError:
+        return False
+
+
 def write(file: Path, tree: Any, tensors: Tensors, about: Mapping[str, Any]) -> None:
     """Write contiguous CPU tensors atomically. Tied tensors are stored under each name."""
     specs = {
@@ -128,8 +137,11 @@ def write(file: Path, tree: Any, tensors: Tensors, about: Mapping[str, Any]) -> 
 
 def read(file: Path) -> Any:
     """The state that a file holds, in memory of its own."""
-    with safetensors.safe_open(file, "pt", backend="pread") as opened:
-        tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    try:
+        with safetensors.safe_open(file, "pt", backend="pread") as opened:
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise TrackstopError(f"{file} is no whole safetensors file ({error}).") from None
     return unpack(saves.header(file)["tree"], tensors)
 
 

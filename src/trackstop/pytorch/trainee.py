@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from trackstop.controllers.referee import Best
-from trackstop.errors import TrackstopError, require
+from trackstop.errors import TrackstopError
 from trackstop.journal import saves
 from trackstop.pytorch import statefile
+from trackstop.pytorch.extras import extra_state, load_extras, load_optimizer, optimizer_state
 from trackstop.pytorch.keeper import Keeper
 from trackstop.pytorch.randomness import random_state, set_random_state
 from trackstop.pytorch.ranks import Ranks
-from trackstop.pytorch.weights import is_sharded, like, put_weights, weights_of
+from trackstop.pytorch.weights import is_sharded, put_weights, weights_of
 
 
 class Trainee:
@@ -40,14 +41,16 @@ class Trainee:
         self._sharded = ranks.world > 1 and is_sharded(model)
         self._holds_weights = ranks.lead or self._sharded
         shared = ranks.world > 1 and (self._sharded or resumable)
-        if shared and not all(ranks.gather(folder.is_dir())):
+        if shared and not all(ranks.gather("ts.track", folder.is_dir())):
             raise TrackstopError(
                 f"Not every rank can see {folder}. Resume and sharded models need a shared file "
                 "system: pass directory= with a folder that all machines mount."
             )
-        serial = ranks.from_lead(lambda: max((s.serial for s in saves.saves(folder)), default=0))
+        found = ranks.from_lead(lambda: saves.saves(folder))
+        serial = found[0].serial if found else 0
         self._keeper = Keeper(folder, serial=serial, part=ranks.rank, lockstep=shared)
-        self._random: Mapping[str, Any] | None = None
+        self._unfinished: list[saves.Save] = []
+        self._state: saves.Save | None = None
 
     @property
     def unsaved(self) -> Exception | None:
@@ -56,6 +59,7 @@ class Trainee:
 
     def keep_best(self, best: Best) -> None:
         """Copy the weights as they are now."""
+        self.discard_unfinished()
         if self._holds_weights:
             parts = self._ranks.world if self._sharded else 1
             self._keeper.keep("best", weights_of(self._model), asdict(best), parts)
@@ -75,7 +79,7 @@ class Trainee:
         if self._keeper.best is not None:
             weights: dict[str, Any] = self._keeper.best.state()
             return weights
-        save = saves.newest(self._folder, "best")
+        save = self._stored_best()
         assert save is not None
         return statefile.read_weights(save.files())
 
@@ -83,7 +87,7 @@ class Trainee:
         """The check whose weights an earlier process left on disk."""
 
         def read() -> Best | None:
-            save = saves.newest(self._folder, "best")
+            save = self._stored_best()
             return Best(**saves.header(save.files()[0])["about"]) if save else None
 
         return self._ranks.from_lead(read)
@@ -97,27 +101,37 @@ class Trainee:
         options = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)
         whole = dcp.get_model_state_dict(self._model, options=options)
         self._keeper.flush()
-        self._ranks.gather(None)  # No rank is still writing the shards that are about to go.
+        self._ranks.gather("the end of the block", None)  # No shard is still being written.
         if self._ranks.lead:
             self._keeper.keep("best", whole, asdict(best))
 
     def keep_state(self, progress: Mapping[str, Any]) -> None:
         """Copy everything that a resume needs, with the run's own `progress`."""
+        self.discard_unfinished()
+        parameters = list(self._model.parameters())
         state: dict[str, Any] = {
             "progress": progress,
-            "random": random_state(),
+            "random": random_state(parameters),
             "extras": extra_state(self._extras),
         }
         if self._holds_weights:
             state["model"] = weights_of(self._model)
-            state["optimizers"] = [optimizer.state_dict() for optimizer in self._optimizers]
+            state["trainable"] = np.array([parameter.requires_grad for parameter in parameters])
+            state["optimizers"] = [optimizer_state(each, parameters) for each in self._optimizers]
         self._keeper.keep("state", state, {}, self._ranks.world)
 
-    def restore_state(self) -> Mapping[str, Any] | None:
-        """Load the newest whole state, if there is one, and return the progress saved with it."""
-        if (save := saves.newest(self._folder, "state")) is None:
+    def restore_state(self, *, at_loop: bool = False) -> Mapping[str, Any] | None:
+        """Load the newest whole state, if there is one, and return the progress saved with it.
+
+        Until the script is `at_loop` again, it may still add parameter groups itself.
+        """
+        if not at_loop:
+            self._state, self._unfinished = self._ranks.from_lead(
+                lambda: saves.resume_point(self._folder)
+            )
+        if self._state is None:
             return None
-        files, rank = save.files(), self._ranks.rank
+        files, rank = self._state.files(), self._ranks.rank
         if self._sharded and len(files) != self._ranks.world:
             raise TrackstopError(
                 f"This run was sharded over {len(files)} ranks, and now has {self._ranks.world}. "
@@ -125,25 +139,26 @@ class Trainee:
             )
         mine = statefile.read(files[rank % len(files)])
         common = mine if "model" in mine else statefile.read(files[0])
-        if mine["extras"].keys() != self._extras.keys():
-            raise TrackstopError(
-                f"state= had {list(mine['extras'])} when this run was saved, and now has "
-                f"{list(self._extras)}. Pass the same objects, or use another resume key."
-            )
-        put_weights(self._model, common["model"])
-        for optimizer, saved in zip(self._optimizers, common["optimizers"], strict=True):
-            _load_optimizer(optimizer, saved)
-        for name, extra in self._extras.items():
-            _load_extra(extra, mine["extras"][name])
-        self._random = mine["random"] if rank < len(files) else None
-        self.restore_random_state()
         progress: Mapping[str, Any] = mine["progress"]
+        put_weights(self._model, common["model"])
+        parameters, final = list(self._model.parameters()), at_loop or not progress["limits"]
+        if final:
+            for parameter, trainable in zip(parameters, common["trainable"], strict=True):
+                parameter.requires_grad_(bool(trainable))
+        for optimizer, saved in zip(self._optimizers, common["optimizers"], strict=True):
+            if final or len(optimizer.param_groups) == len(saved["state"]["param_groups"]):
+                load_optimizer(optimizer, saved, parameters)
+        load_extras(self._extras, mine["extras"])
+        if rank < len(files):
+            set_random_state(mine["random"], parameters)
         return progress
 
-    def restore_random_state(self) -> None:
-        """Set the global generators as the loaded state had them, if one was loaded."""
-        if self._random is not None:
-            set_random_state(self._random)
+    def discard_unfinished(self) -> None:
+        """Delete the saves of the epoch that is repeated. Until now they were all there was."""
+        while self._unfinished:
+            save = self._unfinished.pop()
+            if self._ranks.lead:
+                save.remove()
 
     def flush(self) -> None:
         """Wait for this rank's writes."""
@@ -153,53 +168,7 @@ class Trainee:
         """Free the buffers."""
         self._keeper.close()
 
-
-def extra_state(extras: Mapping[str, Any]) -> dict[str, Any]:
-    """The state of each object of `state=`."""
-    state: dict[str, Any] = {}
-    for name, extra in extras.items():
-        if isinstance(extra, torch.Generator):
-            state[name] = extra.get_state()
-        elif isinstance(extra, np.random.Generator):
-            state[name] = extra.bit_generator.state
-        elif isinstance(extra, torch.nn.Module):
-            state[name] = weights_of(extra)
-        else:
-            ok = hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")
-            expected = "an object with state_dict() and load_state_dict(), or a random generator"
-            require(ok, f"state[{name!r}]", extra, expected)
-            state[name] = extra.state_dict()
-    return state
-
-
-def _load_extra(extra: Any, saved: Any) -> None:
-    if isinstance(extra, torch.Generator):
-        extra.set_state(saved)
-    elif isinstance(extra, np.random.Generator):
-        extra.bit_generator.state = saved
-    elif isinstance(extra, torch.optim.Optimizer):
-        _load_optimizer(extra, saved)
-    elif isinstance(extra, torch.nn.Module):
-        put_weights(extra, saved)
-    else:
-        extra.load_state_dict(saved)
-
-
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    sizes = [len(group["params"]) for group in saved["param_groups"]]
-    if sizes != [len(group["params"]) for group in optimizer.param_groups]:
-        raise TrackstopError(
-            f"The saved optimizer has parameter groups of sizes {sizes}, and this one differs. "
-            "Give it every group before ts.track, frozen parameters included."
-        )
-    for index, slots in saved["state"].items():
-        for name, value in slots.items():
-            if isinstance(value, statefile.Shard):
-                slots[name] = like(value, parameters[index], name)
-    # Schedulers and captured graphs hold on to a tensor rate, which loading would replace.
-    rates = [group["lr"] for group in optimizer.param_groups]
-    optimizer.load_state_dict(saved)
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        if isinstance(rate, torch.Tensor):
-            group["lr"] = rate.copy_(group["lr"])
+    def _stored_best(self) -> saves.Save | None:
+        if self._state is None and self._unfinished:
+            return None
+        return saves.newest(self._folder, "best", before=self._state)

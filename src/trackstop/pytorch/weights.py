@@ -35,19 +35,18 @@ def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
             f"{sorted(weights.keys() - keys.keys())[:5]}; only in the model: "
             f"{sorted(keys.keys() - weights.keys())[:5]}."
         )
-    for plain, key in keys.items():
-        state[key] = like(weights[plain], state[key], plain)
-    module.load_state_dict(state)
-
-
-def like(stored: Any, live: Any, name: str) -> Any:
-    """`stored` in the form of `live`, which may be a distributed tensor."""
-    sized = isinstance(live, torch.Tensor) and not torch.nn.parameter.is_lazy(live)
-    if sized and tuple(stored.shape) != tuple(live.shape):
+    try:
+        for plain, key in keys.items():
+            state[key] = like(weights[plain], state[key])
+        module.load_state_dict(state)
+    except RuntimeError as error:
         raise TrackstopError(
-            f"The stored {name} has shape {tuple(stored.shape)}, and this model's has "
-            f"{tuple(live.shape)}: build the model as it was trained."
-        )
+            f"The stored weights do not fit this model: build it as it was trained. {error}"
+        ) from None
+
+
+def like(stored: Any, live: Any) -> Any:
+    """`stored` in the form of `live`, which may be a distributed tensor."""
     if not hasattr(live, "device_mesh"):
         return stored
     from torch.distributed.tensor import DTensor, distribute_tensor

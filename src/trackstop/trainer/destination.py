@@ -57,6 +57,8 @@ class Destination:
         require_choice("offline", self.offline, (True, False))
         require_number("timeout", self.timeout, 0)
         flatten("tags", self.tags)
+        object.__setattr__(self, "nested", bool(self.nested))  # They may be NumPy's.
+        object.__setattr__(self, "timeout", float(self.timeout))
 
     def start_record(self, uri: str) -> dict[str, Any]:
         """The fields of the start record that say where the run belongs."""

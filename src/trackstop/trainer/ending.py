@@ -12,20 +12,22 @@ from trackstop.events import Stopped
 from trackstop.journal.folder import RunFolder
 from trackstop.pytorch.packaging import Packager
 from trackstop.pytorch.trainee import Trainee
+from trackstop.trainer.signals import Terminated
 
 _log = logging.getLogger("trackstop")
 
 
-def cut_short(error: BaseException, terminating: bool) -> Stopped:
+def cut_short(error: BaseException, terminated: bool) -> Stopped:
     """The ending for an exception. Its text is left out, since it may hold anything."""
     optuna = sys.modules.get("optuna")
     if optuna and isinstance(error, optuna.TrialPruned):
         return Stopped("pruned", "Optuna pruned the trial.")
     if isinstance(error, KeyboardInterrupt):
         return Stopped("interrupted", "Training was interrupted with Ctrl-C.")
-    if isinstance(error, SystemExit) and (terminating or error.code in (None, 0, 143)):
-        cause = "SIGTERM" if terminating or error.code else "sys.exit()"
-        return Stopped("interrupted", f"Training was interrupted by {cause}.")
+    if terminated or isinstance(error, Terminated):
+        return Stopped("interrupted", "Training was interrupted by SIGTERM.")
+    if isinstance(error, SystemExit) and error.code in (None, 0, Terminated().code):
+        return Stopped("interrupted", "Training was interrupted by sys.exit().")
     return Stopped("error", f"Training failed with {type(error).__name__}.")
 
 

@@ -76,9 +76,8 @@ class Logbook:
             self._shipments += send_leftovers(self.folder.path.parent, self._uri, self._to.timeout)
 
     @property
-    def ending(self) -> dict[str, Any]:
+    def ending(self) -> dict[str, Any] | None:
         """The end record, once there is one."""
-        assert self._history.end is not None
         return self._history.end
 
     def bookmark(self) -> dict[str, Any]:
@@ -142,6 +141,7 @@ class Logbook:
         # In this order, because the shipper may finish at any moment.
         pending, receipt = self.folder.is_pending(), Receipt.load(self.folder.receipt)
         end, delivered = self.ending, (receipt.history or {}).get("end") or {}
+        assert end is not None
         best = end["best"] or {"value": None, "epoch": None, "metrics": {}}
         synced = not pending and delivered.get("token") == end["token"]
         outcome = receipt.outcome if synced else {"note": end.get("note")}
@@ -219,11 +219,9 @@ class Logbook:
 
     def _begin(self, start: dict[str, Any], bookmark: Mapping[str, Any] | None) -> None:
         history = self._history
-        changed = self._accepted_changes(start) if history.start else {}
+        changed = self._accepted_changes(start, bool(bookmark)) if history.start else {}
         if self.finished:
             return
-        if not bookmark:
-            saves.discard_unfinished(self.folder.path)
         resumed = bool(history.start or bookmark)
         fresh = not self.folder.start()
         if fresh and history.start:  # Its first journal has been delivered and deleted.
@@ -237,11 +235,13 @@ class Logbook:
             self._append("start", **{key: value for key, value in start.items() if key != "kind"})
         if resumed:
             self._append("resume", changed=changed, resumes=history.resumes + 1)
-        self.points = Points(self._writer, history.steps)
+        self.points = Points(self._writer, history.points)
 
-    def _accepted_changes(self, start: Mapping[str, Any]) -> dict[str, Any]:
+    def _accepted_changes(self, start: Mapping[str, Any], restored: bool) -> dict[str, Any]:
         before = {**self._history.params, "dataset=": str(self._history.start["dataset"])}
         changed = differences(before, {**start["params"], "dataset=": str(start["dataset"])})
+        if restored:  # The optimizer comes out of a checkpoint, with its rates as they had become.
+            changed = {key: pair for key, pair in changed.items() if "optimizer." not in key}
         if refused := [f"  {k}: {a} -> {b}" for k, (a, b) in changed.items() if not is_limit(k)]:
             raise TrackstopError(
                 "This run cannot be resumed, because its settings have changed:\n"

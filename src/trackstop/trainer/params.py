@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trackstop.errors import require
@@ -55,6 +55,11 @@ def _fields(value: object) -> Mapping[Any, Any] | None:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
+    for method in ("model_dump", "_asdict"):  # pydantic's models, and named tuples
+        if callable(getattr(type(value), method, None)):
+            return dict(getattr(value, method)())
+    if attributes := getattr(type(value), "__attrs_attrs__", None):
+        return {each.name: getattr(value, each.name) for each in attributes}
     return None
 
 
@@ -75,6 +80,6 @@ def _masked(key: str, value: Any) -> Any:
         return {name: _masked(str(name), item) for name, item in inner.items()}
     if isinstance(value, set | frozenset):  # Their order changes from process to process.
         return sorted(value, key=repr)
-    if type(value) in (list, tuple):
-        return type(value)(_masked("", item) for item in value)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return (tuple if isinstance(value, tuple) else list)(_masked("", item) for item in value)
     return value

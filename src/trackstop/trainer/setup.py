@@ -1,6 +1,5 @@
 """The options of `track` that concern training, validated and in one form each."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +11,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trackstop.controllers.comparison import Mode, Ties, resolve_mode
 from trackstop.controllers.decay import ExponentialDecay, LinearWarmup, PlateauDecay, Schedule
 from trackstop.controllers.referee import Referee, as_list
-from trackstop.controllers.stopping import AllOf, EarlyStopping, leaves
+from trackstop.controllers.stopping import EarlyStopping, leaves
 from trackstop.errors import require
 from trackstop.pytorch import schedulers, statefile
+from trackstop.pytorch.extras import extra_state
 from trackstop.pytorch.optimizers import bare
 from trackstop.pytorch.regularizers import Regularization
-from trackstop.pytorch.trainee import extra_state
 from trackstop.register import Register
+from trackstop.trainer.described import described
 from trackstop.trainer.params import flatten
 
 _log = logging.getLogger("trackstop")
@@ -67,6 +67,7 @@ class Setup:
         self.extras = {str(name): extra for name, extra in named.items()}
         statefile.pack({"state": extra_state(self.extras)}, {})
         self.params = self._params(flatten("params", params), regularizers)
+        self.stop_params = flatten("settings", described("stop", rules))
         self.same = self._sibling_params()
 
     def start_record(self) -> dict[str, Any]:
@@ -80,7 +81,13 @@ class Setup:
         }
 
     def require_resumable(self) -> None:
-        """Refuse to save an optimizer without the weights that it trains."""
+        """Refuse now what a resume would not get back."""
+        for rule in leaves(self.referee.rules):
+            if not statefile.survives(state := rule.start()):
+                raise ValueError(
+                    f"The state of {type(rule).__name__}, {state!r:.80}, cannot be saved for a "
+                    "resume. Use numbers, strings, None, and plain tuples, lists and dicts."
+                )
         saved = {id(parameter) for parameter in self.model.parameters()}
         for extra in self.extras.values():
             if not hasattr(extra, "parameters"):
@@ -95,6 +102,17 @@ class Setup:
                 "would lose them. Pass the modules that hold them in state=."
             )
 
+    def warn_of_unsaved(self, strays: Sequence[object]) -> None:
+        """Name the user's own schedulers that a resume would not get back."""
+        saved = [getattr(extra, "scheduler", extra) for extra in self.extras.values()]
+        for scheduler in strays:
+            if not any(scheduler is each for each in saved):
+                _log.warning(
+                    "trackstop: a resume would restart your %s from its first step. Pass it in "
+                    "state=, or in decay= to have it stepped for you.",
+                    type(scheduler).__name__,
+                )
+
     def _params(self, users: dict[str, str], regularizers: Sequence[object]) -> dict[str, str]:
         referee = self.referee
         settings = {
@@ -102,10 +120,10 @@ class Setup:
             "mode": referee.mode,
             "ties": referee.ties,
             "ignore_first": referee.ignore_first,
-            **_described("stop", referee.rules),
-            **_described("decay", self.decay),
-            **_described("regularize", regularizers),
-            **_described("optimizer", self.optimizers),
+            **described("stop", referee.rules),
+            **described("decay", self.decay),
+            **described("regularize", regularizers),
+            **described("optimizer", self.optimizers),
         }
         params = dict(users)
         for key, value in flatten("settings", settings).items():
@@ -170,26 +188,3 @@ def _decay(item: Any) -> Any:
     expected = "ExponentialDecay(), PlateauDecay(), LinearWarmup(steps) or a torch scheduler object"
     require(hasattr(scheduler, "optimizer"), "decay", item, expected)
     return schedulers.as_schedule(scheduler)
-
-
-def _described(option: str, items: Sequence[object]) -> dict[str, Any]:
-    """`stop` names the first item and `stop.patience` is its setting; the next is `stop.1`."""
-    described: dict[str, Any] = {}
-    for index, item in enumerate(items):
-        key = f"{option}.{index}" if index else option
-        settings: Mapping[str, Any] = {}
-        if isinstance(item, Schedule):
-            settings = {"every": item.every, **schedulers.settings_of(item.scheduler)}
-            item = item.scheduler
-        elif isinstance(item, AllOf):
-            settings = _described("rule", item.rules)
-        elif isinstance(item, Optimizer):
-            settings = item.defaults
-        elif dataclasses.is_dataclass(item):
-            settings = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        described[key] = type(item).__name__
-        for name, value in settings.items():
-            if value is not None:
-                scalar = isinstance(value, torch.Tensor) and value.numel() == 1
-                described[f"{key}.{name}"] = f"{value.item():.7g}" if scalar else value
-    return described

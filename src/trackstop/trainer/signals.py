@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -39,6 +39,17 @@ class Signals:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._handle)
 
+    def mute_children(self) -> None:
+        """Silence torch's handler, which raises wherever the process is when a worker is killed.
+
+        A scheduler sends SIGTERM to the DataLoader's workers too.
+        """
+        number = getattr(signal, "SIGCHLD", None)
+        if number and number not in self._previous and self._previous:
+            with suppress(ValueError):  # Not in the main thread.
+                if callable(signal.getsignal(number)):
+                    self._previous[number] = signal.signal(number, self._handle)
+
     def uninstall(self) -> None:
         """Give the signals back, unless someone has taken them over since."""
         if threading.current_thread() is threading.main_thread():
@@ -59,6 +70,8 @@ class Signals:
                 self._handle(self._held.pop(), None)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number not in (signal.SIGINT, signal.SIGTERM):
+            return
         previous = self._previous[number]
         ours = os.getpid() == self._pid  # Not in a forked worker, nor once the run is over.
         if ours and self._holding and not self._held:
@@ -75,4 +88,5 @@ class Signals:
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
         if ours and number == signal.SIGTERM and not self._by_agreement:
+            self.mute_children()
             raise Terminated

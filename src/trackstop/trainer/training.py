@@ -1,5 +1,6 @@
 """A run's parts on one rank: opening them when the block is entered, and closing them."""
 
+import logging
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -21,6 +22,8 @@ from trackstop.trainer.logbook import Logbook
 from trackstop.trainer.loop import Loop
 from trackstop.trainer.setup import Setup
 from trackstop.trainer.signals import Signals
+
+_log = logging.getLogger("trackstop")
 
 
 class Training:
@@ -87,13 +90,16 @@ class Training:
         """Record the ending and wait for its delivery. After an error no rank waits for others."""
         since = time.monotonic()
         with self._resources:
+            if error is not None:
+                self.signals.mute_children()
             try:
                 with self.signals.held():
                     failure = self._end(error)
                 if self.logbook:
                     self.logbook.await_delivery(since)
             finally:
-                self.result = self.logbook.result() if self.logbook else self.result
+                if self.logbook and self.logbook.ending:
+                    self.result = self.logbook.result()
             if error is None:
                 self.result = self._ranks.from_lead(lambda: self.result)
         if self._started and self.result:
@@ -106,9 +112,8 @@ class Training:
         self.logbook = logbook = Logbook(self._to, self._setup.start_record(), bookmark)
         resources.callback(logbook.close)
         self._audience.show(sync_command(logbook.folder.path.parent))
-        if not logbook.finished:
-            return logbook.folder, None
-        return logbook.folder, Stopped(logbook.ending["reason"], logbook.ending["message"])
+        end = logbook.ending if logbook.finished else None
+        return logbook.folder, Stopped(end["reason"], end["message"]) if end else None
 
     def _restore(self) -> None:
         loop, trainee = self.loop, self.trainee
@@ -117,12 +122,16 @@ class Training:
             loop.standing = replace(loop.standing, best=best, stopped=self._earlier_ending)
             if best:
                 trainee.restore_best()
+            if self.logbook:
+                _log.warning(
+                    "trackstop: the run with resume=%r has finished, so nothing is trained or "
+                    "recorded: this is its result. To train again, use another key.",
+                    self._to.resume,
+                )
             return
         loop.attach(self._hooks)
         if progress := self._loaded["progress"] if self._loaded else trainee.restore_state():
-            loop.load_state_dict(progress, trainee.recall_best())
-        if self._loaded:  # Whoever loads a stopped run wants more of it; the rules judge anew.
-            loop.standing = replace(loop.standing, stopped=None)
+            loop.load_state_dict(progress)
 
     def _end(self, error: BaseException | None) -> TrackstopError | None:
         """Record the ending; return the error to raise if the best weights could not be saved."""
@@ -141,18 +150,26 @@ class Training:
             raise
         finally:
             if error is not None:
-                stopped, fields = ending.cut_short(error, self.signals.terminating), {}
+                # torchrun sends SIGTERM to the others when a rank fails, which is no interruption.
+                terminated = self.signals.terminating and self._ranks.world == 1
+                stopped, fields = ending.cut_short(error, terminated), {}
+            self._record(stopped, fields)
+        return failure
+
+    def _record(self, stopped: Stopped, fields: Mapping[str, Any]) -> None:
+        self.result = Result(stopped.reason, stopped.message)
+        try:
             if self._started:
                 self.trainee.flush()
-            self.result = Result(stopped.reason, stopped.message)
+        finally:  # A further Ctrl-C gives up the write, but not the record.
             if self.logbook:
                 self.logbook.end(stopped.reason, stopped.message, **fields)
-        return failure
 
     def _conclude(self) -> tuple[Stopped, dict[str, Any]]:
         """The loop is over: restore the best weights and package them."""
         loop, trainee, register = self.loop, self.trainee, self._setup.register
         stopped, best = self._setup.referee.ending(loop.standing), loop.standing.best
+        trainee.discard_unfinished()
         if best:
             trainee.restore_best()
         if best and not self.finished_before:

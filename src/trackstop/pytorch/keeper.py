@@ -9,10 +9,13 @@ from typing import Any
 
 from trackstop.journal import saves
 from trackstop.journal.saves import Kind, Save
+from trackstop.priority import give_way
 from trackstop.pytorch import statefile
 from trackstop.pytorch.snapshot import Snapshot
 
 _log = logging.getLogger("trackstop")
+
+_NICENESS = 10  # A tenth of a core when none is idle.
 
 
 @dataclass(eq=False)
@@ -103,6 +106,7 @@ class Keeper:
             self._waiting.append(best)
 
     def _work(self) -> None:
+        give_way(_NICENESS)
         while True:
             with self._changed:
                 self._writing = []

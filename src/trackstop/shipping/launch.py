@@ -43,7 +43,8 @@ class Launch:
     def start(self) -> "subprocess.Popen[bytes]":
         """Start a shipper, with unbuffered pipes for orders and reports."""
         # With -P, a user's `random.py` in the working directory cannot shadow a library.
-        # In its own session, Ctrl-C and torchrun's group kill leave it to finish the job.
+        # In its own group, Ctrl-C and torchrun's group kill leave it to finish the job. In a
+        # session of its own, Linux would not weigh its priority against the trainer's.
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2])],
             bufsize=0,
@@ -52,7 +53,7 @@ class Launch:
             stderr=subprocess.DEVNULL,
             cwd=self.folder,
             env=self.environment,
-            start_new_session=True,
+            process_group=0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
 

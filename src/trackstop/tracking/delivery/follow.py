@@ -3,6 +3,7 @@
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cached_property
 from itertools import islice
@@ -16,6 +17,7 @@ from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Record
+from trackstop.priority import give_way
 from trackstop.tracking import figure
 from trackstop.tracking.delivery import ending
 from trackstop.tracking.delivery.curves import Curves
@@ -30,6 +32,11 @@ _BATCH = 1000
 _BATCH_TEXTS = 100
 _BATCH_BYTES = 700_000
 _CHECKS_KEPT_IN_RECEIPT = 100
+
+# Batches of this size take real processor time. When no core is idle they get 3% of one, and the
+# rest waits for the end of training.
+_BULK = 500
+_bulk = ThreadPoolExecutor(64, initializer=give_way, initargs=(15,))
 
 
 class Delivery:
@@ -55,22 +62,23 @@ class Delivery:
         """Whether another shipper has worked on the run since this one last did."""
         return Receipt.load(self._folder.receipt) != self._remote.receipt
 
-    def advance(self, dropped: Callable[[], bool]) -> bool:
+    def advance(self, go_on: Callable[[], bool], unhurried: Callable[[], bool]) -> bool:
         """Deliver all that the journal holds, and return whether that includes the ending.
 
         Args:
-            dropped: Says when to stop early.
+            go_on: Is asked before each request, and says False to stop early.
+            unhurried: Says whether training is still going, so that bulk work should give way.
         """
         remote = self._remote
         if not self._read_to:
-            remote.open(self._folder.start())
+            remote.open(self._start)
             remote.receipt.offset = remote.receipt.delivered(self._folder.journal)
         behind = True
-        while not dropped():
+        while go_on():
             # Once caught up, a live run's new points wait for the next round and a fuller batch.
             behind = (behind or bool(self._history.end)) and self._read()
             if self._outbox:
-                self._send_next()
+                self._send_next(unhurried() and not self._history.end)
             elif self._history.end:
                 if not self._history.resumable:
                     self._folder.clear()
@@ -88,7 +96,7 @@ class Delivery:
 
     def siblings(self) -> dict[str, list[float]]:
         """The curves of comparable runs that have changed, if a rule wants them."""
-        wanted = self._history.start["siblings"] is not None
+        wanted = self._start["siblings"] is not None
         return self._siblings.refresh(self._remote.run_id) if wanted else {}
 
     def fetch(self) -> None:
@@ -104,8 +112,12 @@ class Delivery:
         shutil.rmtree(draft)
 
     @cached_property
+    def _start(self) -> Record:
+        return self._folder.start()
+
+    @cached_property
     def _siblings(self) -> Siblings:
-        start = self._history.start
+        start = self._start
         same = {names.mlflow_key(key): start["params"][key] for key in start["siblings"]}
         kin = {key: start[key] for key in ("monitor", "mode", "dataset")}
         return Siblings(self._remote.client, self._remote.experiment_id, same=same, **kin)
@@ -154,12 +166,15 @@ class Delivery:
             lock.release()
         return True
 
-    def _send_next(self) -> None:
+    def _send_next(self, unhurried: bool) -> None:
         _, first = self._outbox[0]
         sent = 1
         if not isinstance(first, dict):
             batch = list(self._batch())
-            self._remote.send(batch)
+            if unhurried and len(batch) >= _BULK:
+                _bulk.submit(self._remote.send, batch).result()
+            else:
+                self._remote.send(batch)
             sent = len(batch)
         elif first["kind"] == "resume":
             ending.reopen(self._remote)

@@ -1,5 +1,6 @@
 """One order to the shipper: a thread that goes round until its run is delivered."""
 
+import gc
 import os
 import threading
 import time
@@ -36,6 +37,7 @@ class Job(threading.Thread):
     Attributes:
         wake: Set to cut a pause short.
         dropped: Set to have it stop.
+        hurried: Set once no training goes on beside it.
         orphaned: Set once the trainer has closed the order pipe.
         blocked: Whether only the user can help it on.
     """
@@ -46,6 +48,7 @@ class Job(threading.Thread):
         self.pulse = Pulse(self.timeout, self._progressed)
         self.wake = threading.Event()
         self.dropped = self.orphaned = self.blocked = False
+        self.hurried = order["order"] != "follow"
         self._id, self._task, self._uri = order["id"], order["order"], order["uri"]
         self._folder, self._trainer = RunFolder(Path(order["folder"])), order["pid"]
         self._send = send
@@ -117,24 +120,39 @@ class Job(threading.Thread):
         if self._task != "fetch" and not folder.is_pending():
             return True
         if self._delivery is None:
-            with self.pulse.computing():
-                from trackstop.tracking.delivery.follow import Delivery
-            self._delivery = Delivery(folder, self._uri, self.pulse, self._notify)
+            self._delivery = self._connect()
         if self._task == "fetch":
             self._delivery.fetch()
             return True
         self._orphaned_rounds += self.orphaned and os.getppid() != self._trainer
-        ended = self._delivery.advance(lambda: self.dropped)
+        ended = self._delivery.advance(self._go_on, self._unhurried)
         # A run that goes on although its trainer is dead has been resumed, and has a new shipper.
         if ended or self._task == "deliver" or self._orphaned_rounds > 1:
             return True
-        if time.monotonic() >= self._siblings_due:
-            self._siblings_due = time.monotonic() + _SIBLING_SECONDS
+        self._delivery.prepare()
+        return False
+
+    def _unhurried(self) -> bool:
+        return not (self.hurried or self.orphaned)
+
+    def _go_on(self) -> bool:
+        """Between requests: a backlog of points must not keep siblings from a live run."""
+        if self._unhurried() and self._delivery and time.monotonic() >= self._siblings_due:
             with suppress(Exception):  # Without siblings nothing is pruned, and nothing is lost.
                 if curves := self._delivery.siblings():
                     self._report(siblings=curves)
-        self._delivery.prepare()
-        return False
+            self._siblings_due = time.monotonic() + _SIBLING_SECONDS
+        return not self.dropped
+
+    def _connect(self) -> "Delivery":
+        try:
+            with self.pulse.computing():
+                from trackstop.tracking.delivery.follow import Delivery
+            return Delivery(self._folder, self._uri, self.pulse, self._notify)
+        finally:
+            if not gc.isenabled():  # What has been loaded stays, so no collection need visit it.
+                gc.freeze()
+                gc.enable()
 
     def _failed(self, error: Exception, began: float) -> float:
         """Report a failure, and return the seconds until the next try."""

@@ -3,6 +3,7 @@
 It lives as long as its standard input is open. After that it drains what it can and exits.
 """
 
+import gc
 import json
 import os
 import sys
@@ -25,6 +26,7 @@ _SETTINGS = {
 def main() -> None:
     """Serve the orders on standard input."""
     os.environ.update(_SETTINGS)
+    gc.disable()  # Until MLflow is loaded: collecting would take a third of that time.
     reports = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # MLflow prints links.
     reports.write(b"\n")  # Ends whatever a sitecustomize has printed.
@@ -47,6 +49,7 @@ def main() -> None:
             job.start()
         elif order["id"] in jobs:
             jobs[order["id"]].dropped |= order["order"] == "drop"
+            jobs[order["id"]].hurried = True
             jobs[order["id"]].wake.set()
     orphaned.set()
     _drain(list(jobs.values()))

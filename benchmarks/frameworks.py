@@ -17,6 +17,8 @@ import time
 import warnings
 from pathlib import Path
 
+import measure  # noqa: F401 - sets the environment and the path.
+
 import lightning as L
 import mlflow
 import optuna

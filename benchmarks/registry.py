@@ -7,20 +7,20 @@ import argparse
 import gc
 import random
 import sqlite3
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
+import measure  # noqa: F401 - sets the environment and the path.
+
+from support.servers import mlflow_server
+
 import trackstop as ts
 from trackstop import names
 from trackstop.tracking.store import connect, every
 from trackstop.uris import sqlite_uri
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.servers import mlflow_server
 
 TARGET = 1.3
 NAME = "sweep"
@@ -66,7 +66,7 @@ def build(file, runs):
     return experiment_id
 
 
-def measure(label, uri, experiment_id, runs, repeats):
+def timed(label, uri, experiment_id, runs, repeats):
     """Time the jobs in turn, so that a busy machine slows them alike, and print the best times."""
     client = connect(uri)
     aliases = (f"{label}-{i}" for i in range(repeats))
@@ -96,9 +96,9 @@ def main(runs=5000, repeats=3):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "mlflow.db")
         experiment_id = build(file, runs)
-        measure("SQLite", sqlite_uri(file), experiment_id, runs, repeats)
+        timed("SQLite", sqlite_uri(file), experiment_id, runs, repeats)
         with mlflow_server(Path(folder)) as url:
-            measure("HTTP", url, experiment_id, runs, repeats)
+            timed("HTTP", url, experiment_id, runs, repeats)
 
 
 if __name__ == "__main__":

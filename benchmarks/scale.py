@@ -13,16 +13,16 @@ from contextlib import ExitStack, chdir, closing
 from itertools import pairwise
 from pathlib import Path
 
+import measure  # noqa: F401 - sets the environment and the path.
+
 import psutil
 import torch
-
-import trackstop as ts
-from trackstop.journal.receipt import Receipt
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.delivered import folder_in, shippers
 from support.proxy import Proxy, status
 from support.servers import mlflow_server, wait_for
+
+import trackstop as ts
+from trackstop.journal.receipt import Receipt
 
 POINTS_PER_CHECK = 100
 PARTS = 4
@@ -41,7 +41,7 @@ def train_part(run, part, checks):
         run.check(val_loss=1 / (index + 1))  # Each is a new best.
 
 
-def measure(proxy, name, checks, *, outage):
+def timed(proxy, name, checks, *, outage):
     """The run's result, and samples of trainer and shipper around each quarter of the work."""
     me, ends = psutil.Process(), []
     options = {"experiment": name, "tracking_uri": proxy.url, "directory": name, "timeout": 60}
@@ -97,7 +97,7 @@ def main(arguments=None):
             chdir(folder),
         ):
             began = time.monotonic()
-            result, samples = measure(proxy, name, checks, outage=name == "outage")
+            result, samples = timed(proxy, name, checks, outage=name == "outage")
             seconds = time.monotonic() - began
             arrived = [count("mlflow.db", result.run_id, key) for key in ("train_loss", "val_loss")]
         print(f"{name}: {arrived[0][0]:,} points and {arrived[1][0]:,} checks in {seconds:.0f} s")

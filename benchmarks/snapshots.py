@@ -48,8 +48,7 @@ def resident():
 
 
 def peers(model, device, repeats):
-    state, pending = model.state_dict(), []
-    buffers = [torch.zeros_like(tensor) for tensor in state.values()]
+    pending = []
     options = {}
     if device == "cuda":  # With its pinned memory kept from one save to the next.
         options["async_stager"] = DefaultStager(StagingOptions(True, False, False, True))
@@ -63,9 +62,7 @@ def peers(model, device, repeats):
         answer = dcp.async_save(model.state_dict(), checkpoint_id="dcp", no_dist=True, **options)
         pending.append(getattr(answer, "upload_completion", answer))
 
-    copy = settled(lambda: torch._foreach_copy_(buffers, list(model.state_dict().values())), device)
     times = {
-        "copy": median_seconds(copy, 3 * repeats, pause),
         "torch_save": median_seconds(lambda: torch.save(model.state_dict(), "model.pt"), 3),
         "async_save": median_seconds(settled(save_async, device), repeats, finish),
     }
@@ -76,20 +73,25 @@ def peers(model, device, repeats):
 def stalls(megabytes, tensors, device="cpu", repeats=9):
     model, better = model_of(megabytes, tensors, device), itertools.count(0, -1)
     job = f"{megabytes:,} MB in {tensors:,} tensors on {device}"
+    buffers = [torch.zeros_like(tensor) for tensor in model]
+    copy = settled(lambda: torch._foreach_copy_(buffers, list(model.state_dict().values())), device)
+    before = resident()
     with ts.track(model, **OFFLINE) as run:
         check = settled(lambda: run.check(val_loss=next(better)), device)
         written = run._training.trainee.flush
-        before = resident()
+        time.sleep(megabytes / 200)  # The first epoch.
         first = seconds(check)
-        idle = median_seconds(check, repeats, lambda: (written(), pause()))
-        written()
+        turns = [
+            [median_seconds(work, 1, lambda: (written(), pause())) for work in (check, copy)]
+            for _ in range(2 * repeats)
+        ]
+        idle, floor = map(statistics.median, zip(*turns, strict=True))
         keeping_up = resident() - before
-        busy = median_seconds(check, 3 * repeats, pause)
+        busy = median_seconds(check, 6 * repeats, pause)
         written()
         copies = [f"{size / megabytes / MB:.2f}" for size in (keeping_up, resident() - before)]
-    theirs = peers(model, device, repeats)
-    report(f"{job}, a new best", idle, **theirs)
-    report(f"{job}, a new best every 50 ms", busy, copy=theirs["copy"])
+    report(f"{job}, a new best", idle, copy=floor, **peers(model, device, repeats))
+    report(f"{job}, a new best every 50 ms", busy, copy=floor)
     report(f"{job}, the first best", first)
     if megabytes > 100:
         print(f"{job}: extra copies {copies[0]} when writes keep up, else {copies[1]}", flush=True)

@@ -17,17 +17,17 @@ from collections import Counter
 from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 
+import measure  # noqa: F401 - sets the environment and the path.
+
 import psutil
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-
-import trackstop as ts
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import proxy as faults
 from support.delivered import is_alive, points, runs, shippers, versions
 from support.servers import mlflow_server, wait_for
+
+import trackstop as ts
 
 EPOCHS, BATCHES = 60, 4
 FAULTS = (

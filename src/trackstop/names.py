@@ -35,6 +35,7 @@ CUT_SHORT = ("error", "interrupted", "killed")
 # Endings after which a run's model is neither registered nor promoted.
 INELIGIBLE = (*CUT_SHORT, "pruned")
 
+LONGEST_VALUE = {"params": 6000, "tags": 8000}
 _MAX_KEY = 250
 _KEY = re.compile(r"[/\w.\- :]+")
 
@@ -58,6 +59,14 @@ def mlflow_key(key: str) -> str:
 def best_key(monitor: str) -> str:
     """The metric that holds the best value so far of `monitor`."""
     return mlflow_key(f"best_{monitor}")
+
+
+def run_status(reason: str, *, has_best: bool) -> str:
+    """The MLflow status of a run that ended for `reason`."""
+    if reason in ("interrupted", "killed"):
+        return "KILLED"
+    hopeless = reason == "non_finite" and not has_best
+    return "FAILED" if reason == "error" or hopeless else "FINISHED"
 
 
 def require_model_name(option: str, name: str) -> None:

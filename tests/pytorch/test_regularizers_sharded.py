@@ -44,6 +44,7 @@ def rank_main():
         found = train(wrap)
         torch.testing.assert_close(found[0], outputs)
         assert found[1] == pytest.approx(metrics, rel=1e-5) and metrics["zero_share"] > 0
+    dist.barrier()  # A rank that leaves first can break the other's last collective.
     dist.destroy_process_group()
 
 

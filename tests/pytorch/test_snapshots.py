@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support.scripted import assert_same, small_model, stamp, weights_at
+from support.scripted import assert_same, python, small_model, stamp, weights_at
 from torch import nn
 
 import trackstop as ts
@@ -105,6 +105,17 @@ def test_on_a_slow_disk_nothing_waits_and_the_latest_state_keeps_its_best(tmp_pa
     assert len(saves.saves(folder)) <= 3
     assert len(keeper._pools["best"]) <= 2 + ("state" in moves)
     keeper.close()
+
+
+def test_a_process_exits_cleanly_right_after_a_large_run(tmp_path):
+    source = """
+        import sys, threading, torch, trackstop as ts
+        model = torch.nn.ParameterList(torch.ones(10**6) for _ in range(50))
+        with ts.track(model, offline=True, directory=sys.argv[1]) as run:
+            run.check(val_loss=1)
+        print([thread.name for thread in threading.enumerate() if thread.daemon])
+    """
+    assert python(source, tmp_path).stdout == "[]\n"
 
 
 @cuda

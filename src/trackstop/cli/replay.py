@@ -7,6 +7,7 @@ from typing import Literal
 import click
 
 from trackstop.cli import options
+from trackstop.cli.retries import few_retries
 
 
 @click.command()
@@ -33,6 +34,7 @@ from trackstop.cli import options
 @click.option("--encoding", default="utf-8-sig", help="A CSV's encoding. Default: UTF-8.")
 @options.as_json
 @options.tracking_uri
+@few_retries()
 def replay(
     sources: tuple[str, ...],
     monitor: str | None,

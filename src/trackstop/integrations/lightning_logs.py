@@ -10,9 +10,10 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger
 from trackstop import names
 from trackstop.integrations import logger_runs
 from trackstop.integrations.driver import Driver, overridden
+from trackstop.names import LONGEST_VALUE
 from trackstop.trainer.params import flatten
 
-_LONGEST_PARAM = 6000
+_LONGEST_PARAM = LONGEST_VALUE["params"]
 
 
 class Relay(Logger):

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from trackstop.names import run_status
 from trackstop.result import Result
 
 _log = logging.getLogger("trackstop")
@@ -10,10 +11,7 @@ _log = logging.getLogger("trackstop")
 
 def status_of(result: Result) -> str:
     """The status that the logger should end its run with."""
-    if result.reason == "interrupted":
-        return "KILLED"
-    hopeless = result.reason == "non_finite" and result.best_value is None
-    return "FAILED" if result.reason == "error" or hopeless else "FINISHED"
+    return run_status(result.reason, has_best=result.best_value is not None)
 
 
 def can_return(client: Any, fresh: str, earlier: str | None) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,12 +49,26 @@ class Keeper:
         self._writing: list[_Job] = []
         self._changed = threading.Condition()
         self._closed = self._warned = False
-        threading.Thread(target=self._work, name="trackstop-keeper", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="trackstop-keeper", daemon=True)
+        self._thread.start()
 
     @property
     def best(self) -> Snapshot | None:
         """The latest best, if one has been taken in this process."""
         return self._best.snapshot if self._best else None
+
+    def prepare(self, weights: Any) -> None:
+        """Get the first best's buffers ready in the background, unless that best comes sooner."""
+
+        def reserve() -> None:
+            give_way(_NICENESS)
+            with suppress(Exception):  # Such as lazy weights; `keep` reports what is really wrong.
+                snapshot.reserve(weights, lambda: not (pool or self._closed))
+                with self._changed:
+                    pool.extend([] if pool else [snapshot])
+
+        snapshot, pool = Snapshot(), self._pools["best"]
+        threading.Thread(target=reserve, name="trackstop-reserve").start()
 
     def keep(self, kind: Kind, state: Any, about: Mapping[str, Any], parts: int = 1) -> None:
         """Copy `state` now, and write it soon as this rank's one of `parts` files."""
@@ -94,6 +109,9 @@ class Keeper:
         with self._changed:
             self._closed, self._pools, self._best = True, {}, None
             self._changed.notify_all()
+            abandoned = bool(self._writing)  # By a further Ctrl-C.
+        if not abandoned:  # Freeing tensors while the interpreter exits would abort the process.
+            self._thread.join()
 
     def _skip_superseded(self, arriving: Kind) -> None:
         states = [j for j in self._waiting if j.save.kind == "state" and arriving != "state"]

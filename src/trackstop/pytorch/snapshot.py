@@ -1,8 +1,9 @@
 """A copy of some state as it was at one moment, in buffers that the next copy reuses."""
 
+import ctypes
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -53,6 +54,21 @@ class Snapshot:
             copied = torch.cuda.Event(blocking=True)
             copied.record(torch.cuda.current_stream(device))
             self._in_flight.append((copied, places, staged))
+
+    def reserve(self, state: Any, wanted: Callable[[], bool]) -> None:
+        """Make the buffers for the CPU tensors of `state`, for as long as they are `wanted`.
+
+        Memory that is touched for the first time takes many times as long to fill.
+        """
+        tensors: Tensors = {}
+        pack(state, tensors)
+        self._plan(live := list(tensors.values()))
+        for place in self._groups.get(torch.device("cpu"), []):
+            if not wanted():
+                return
+            (buffer,) = self._reuse([place], [live[place]])
+            # Not with torch, which would start a second team of threads for this one.
+            ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
 
     @torch.inference_mode(False)
     def tensors(self) -> Tensors:

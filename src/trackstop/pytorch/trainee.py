@@ -49,6 +49,8 @@ class Trainee:
         found = ranks.from_lead(lambda: saves.saves(folder))
         serial = found[0].serial if found else 0
         self._keeper = Keeper(folder, serial=serial, part=ranks.rank, lockstep=shared)
+        if ranks.lead and not self._sharded:
+            self._keeper.prepare(weights_of(model))
         self._unfinished: list[saves.Save] = []
         self._state: saves.Save | None = None
 

@@ -86,18 +86,11 @@ def close(
         yield model.remove_twins
     yield partial(remote.remove_twin_runs, start)
     yield lambda: remote.send(translator.tags(tags))
-    status = _status(end)
+    status = names.run_status(end["reason"], has_best=best is not None)
     # The user's own run is theirs to end, unless their process has died.
     if not remote.receipt.adopted or end["reason"] == "killed":
         yield lambda: client.set_terminated(remote.run_id, status, end["time"])
     remote.receipt.outcome = outcome
-
-
-def _status(end: Record) -> str:
-    if end["reason"] in ("interrupted", "killed"):
-        return "KILLED"
-    hopeless = end["reason"] == "non_finite" and end["best"] is None
-    return "FAILED" if end["reason"] == "error" or hopeless else "FINISHED"
 
 
 def _upload_weights(remote: Remote, artifacts: str, outcome: dict[str, Any]) -> Iterator[Step]:

@@ -10,7 +10,6 @@ from trackstop.journal.records import Record
 
 Entity = Metric | Param | RunTag
 
-_LONGEST = {"params": 6000, "tags": 8000}
 _mlflow_key = lru_cache(maxsize=1 << 14)(names.mlflow_key)
 
 
@@ -115,7 +114,9 @@ class Translator:
     def _fit(self, kind: str, key: str, value: str) -> tuple[str, str]:
         name = _mlflow_key(key)
         # PostgreSQL stores no NUL, and no store takes half of a surrogate pair.
-        stored = value.encode(errors="replace").decode().replace("\0", " ")[: _LONGEST[kind]]
+        stored = (
+            value.encode(errors="replace").decode().replace("\0", " ")[: names.LONGEST_VALUE[kind]]
+        )
         if (name, stored) != (key, value):
             original = {"key": key} | ({"value": value} if stored != value else {})
             self.originals.setdefault(kind, {})[name] = original

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -30,6 +31,16 @@ def _work_at_home(home, monkeypatch):
     monkeypatch.chdir(home)
 
 
+@pytest.fixture(autouse=True)
+def _leave_no_delivery_behind():
+    """A run that a test has left stalled would go on trying, and warn during a later test."""
+    yield
+    if process := sys.modules.get("trackstop.shipping.process"):
+        for shipper in list(process._shippers.values()):
+            for shipment in list(shipper.open.values()):
+                process.withdraw(shipment.folder)
+
+
 @pytest.fixture(scope="session")
 def client(home):
     """A client of the default store in the working directory, which the session shares."""
@@ -56,12 +67,3 @@ def server(client, home, tmp_path_factory):
     shutil.copy(home / "mlflow.db", folder)  # Spares it the creation of the schema.
     with mlflow_server(folder) as url:
         yield url
-
-
-@pytest.fixture(scope="session")
-def public_data():
-    """The folder of public data sets: TRACKSTOP_DATA, or shared/data beside the checkout."""
-    folder = Path(os.environ.get("TRACKSTOP_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not folder.is_dir():
-        pytest.skip("no public data; set TRACKSTOP_DATA")
-    return folder

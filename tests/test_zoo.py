@@ -98,8 +98,11 @@ def loaded(trained, client, tmp_path_factory):
 def test_the_registered_model_answers_as_the_best_epoch_did(kind, trained, loaded, client):
     result, animal = trained[kind]["result"], ZOO[kind]
     assert result.version == 1, result.note
-    assert client.get_model_version(f"zoo-{kind}", "1").tags[names.FORMAT] == animal.format
-    assert bool(result.note) == (animal.format == "code")
+    # The graphs that torch 2.11 makes of these two refuse sizes that the models accept.
+    narrow = torch.__version__ < "2.12" and kind in ("cnn", "bert")
+    expected_format = "code" if narrow else animal.format
+    assert client.get_model_version(f"zoo-{kind}", "1").tags[names.FORMAT] == expected_format
+    assert bool(result.note) == (expected_format == "code")
     assert loaded[kind]["inputs"] == animal.inputs
     for actual, expected in zip(loaded[kind]["outputs"], trained[kind]["expected"], strict=True):
         actual = actual if isinstance(actual, dict) else {"": actual}

@@ -4,9 +4,6 @@ import pytest
 from mlflow import MlflowClient
 from support.proxy import Proxy
 
-from trackstop.journal.folder import folders_with_journals
-from trackstop.shipping.process import withdraw
-
 
 @pytest.fixture(autouse=True)
 def _same_surroundings(client, monkeypatch):
@@ -30,10 +27,8 @@ def proxy(server):
 
 @pytest.fixture
 def directory(tmp_path):
-    """A folder of runs; what is left in it is not tried again after the test."""
-    yield tmp_path / "runs"
-    for folder in folders_with_journals(tmp_path / "runs"):
-        withdraw(folder)
+    """A folder of runs."""
+    return tmp_path / "runs"
 
 
 @pytest.fixture

@@ -18,14 +18,7 @@ from trackstop.cli.retries import few_retries
 )
 @options.as_json
 @click.option("--csv", "as_csv", is_flag=True, help="Print the result as CSV.")
-@click.option(
-    "--plot",
-    type=click.Path(dir_okay=False, path_type=Path),
-    is_flag=False,
-    flag_value="compare.png",
-    metavar="[FILE]",
-    help="Overlay the curves of the ten best runs. Default file: compare.png.",
-)
+@options.plot("Overlay the curves of the ten best runs.", "compare.png")
 @options.tracking_uri
 @few_retries()
 def compare(

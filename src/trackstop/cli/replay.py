@@ -22,14 +22,7 @@ from trackstop.cli.retries import few_retries
     show_default=True,
     help="The share of the gain that a recommended rule may miss.",
 )
-@click.option(
-    "--plot",
-    type=click.Path(dir_okay=False, path_type=Path),
-    is_flag=False,
-    flag_value="replay.png",
-    metavar="[FILE]",
-    help="Plot checks spent against value missed. Default file: replay.png.",
-)
+@options.plot("Plot checks spent against value missed.", "replay.png")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A CSV's decimal mark, if unclear.")
 @click.option("--encoding", default="utf-8-sig", help="A CSV's encoding. Default: UTF-8.")
 @options.as_json

@@ -31,7 +31,6 @@ class Training:
 
     Attributes:
         logbook: On rank 0 only.
-        finished_before: Whether the resume key's run had finished, so that nothing is trained.
         result: The outcome, after `close`.
     """
 
@@ -60,10 +59,15 @@ class Training:
             self.signals = Signals(by_agreement=self._ranks.world > 1)
             self.signals.install()
             resources.callback(self.signals.uninstall)
-            self._folder, earlier_ending = self._ranks.from_lead(lambda: self._hold(resources))
+            self._folder, self._earlier_ending = self._ranks.from_lead(
+                lambda: self._hold(resources)
+            )
             self._resources = resources.pop_all()
-        self._earlier_ending = earlier_ending
-        self.finished_before = earlier_ending is not None
+
+    @property
+    def finished_before(self) -> bool:
+        """Whether the resume key's run had finished, so that nothing is trained."""
+        return self._earlier_ending is not None
 
     def open(self) -> None:
         """Restore what a resume has, install the hooks and start delivery."""

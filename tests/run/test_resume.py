@@ -159,6 +159,21 @@ def test_a_finished_key_gives_its_result_and_weights_back(client, name, request,
     assert bool(list(tmp_path.rglob("*.safetensors"))) == (store == "offline")
 
 
+@pytest.mark.parametrize("rerun_offline", [True, False])
+def test_rerunning_a_finished_key_keeps_what_mlflow_lacks(client, name, tmp_path, rerun_offline):
+    options = {"experiment": name, "resume": "key", "register": name, "directory": tmp_path}
+    values = [0.9, 0.8, 0.5, 0.7]
+    crashed(values, 1, **options)  # This ending is delivered, and the next is not.
+    assert not play(values, offline=True, **options).result.synced
+    with ts.track(model := small_model(), offline=rerun_offline, **options) as again:
+        again.restore_best()
+    assert_same(model, weights_at(2))
+    assert (again.result.best_epoch, again.result.synced) == (2, not rerun_offline)
+    ts.sync(tmp_path)
+    assert values_of(client, again.result.run_id, "val_loss") == values
+    assert_same(ts.load_weights(small_model(), f"models:/{name}/1"), weights_at(2))
+
+
 def test_a_key_in_use_is_refused(offline):
     with ts.track(small_model(), resume="key", **offline) as first:
         with pytest.raises(ts.TrackstopError, match="Another process"):

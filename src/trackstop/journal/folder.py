@@ -72,17 +72,23 @@ class RunFolder:
             lock.release()
         return lock is None
 
+    def delivered_history(self) -> History | None:
+        """The journal's summary, if MLflow has every record of it and the run's ending.
+
+        The receipt alone does not say so: it may be that of an ending before a resume.
+        """
+        receipt = Receipt.load(self.receipt)
+        rest = next(records.read(self.journal, receipt.delivered(self.journal)), None)
+        return History(**receipt.history) if rest is None and receipt.history else None
+
     def is_pending(self) -> bool:
         """Whether MLflow lacks anything of this run, its ending included."""
-        receipt = Receipt.load(self.receipt)
         try:
-            rest = next(records.read(self.journal, receipt.delivered(self.journal)), None)
+            delivered = self.delivered_history()
         except FileNotFoundError:
             return False
         # Only a run that can be resumed keeps its journal; for others, clearing up is still due.
-        if rest is None and receipt.history:
-            return not History(**receipt.history).resumable
-        return bool(self.start())
+        return not delivered.resumable if delivered else bool(self.start())
 
     def start(self) -> records.Record:
         """The journal's start record; empty if there is none."""

@@ -70,9 +70,8 @@ class Logbook:
     def ship(self) -> None:
         """Start delivering this run, and whatever earlier ones left for the same store."""
         if not self._to.offline:
-            if not self.finished or self.folder.is_pending():
-                own = Shipment(self.folder, self._uri, self._to.timeout, "follow")
-                self._shipments.append(own.send())
+            if not self.finished:
+                self._ship_own()
             self._shipments += send_leftovers(self.folder.path.parent, self._uri, self._to.timeout)
 
     @property
@@ -127,6 +126,9 @@ class Logbook:
                 f"({error.strerror}), so MLflow will show it as killed. Free some space, or "
                 "pass directory= with a folder on another disk."
             )
+        # Only now, because delivery deletes the weights that the block reads.
+        if self.finished and not self._to.offline and self.folder.is_pending():
+            self._ship_own()
         for shipment in self._shipments:
             shipment.hurry()
 
@@ -178,6 +180,10 @@ class Logbook:
             self.folder.clear()  # Of weights that were fetched.
         self._lock.release()
 
+    def _ship_own(self) -> None:
+        own = Shipment(self.folder, self._uri, self._to.timeout, "follow")
+        self._shipments.insert(0, own.send())
+
     def _recall(self, bookmark: Mapping[str, Any] | None) -> History:
         """What is known of this run, with its best weights brought back if they were delivered."""
         if self.folder.journal.exists():
@@ -186,7 +192,7 @@ class Logbook:
         if history.start and not history.resumable:
             # A shipper that still works on it is about to clear the folder.
             if lock := self.folder.lock("shipper", self._to.timeout + _LOCK_SECONDS):
-                if self.folder.journal.exists() and Receipt.load(self.folder.receipt).history:
+                if self.folder.journal.exists() and self.folder.delivered_history():
                     self.folder.clear()
                 lock.release()
             history = self.folder.history()

@@ -17,7 +17,7 @@ from support.servers import mlflow_server
 from torch import nn
 
 import trackstop as ts
-from trackstop.tracking.store import connect
+from trackstop.store.connection import connect
 
 STEPS, PEER_STEPS, ROUNDS = 10_000, 400, 5
 

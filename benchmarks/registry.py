@@ -18,9 +18,9 @@ import measure  # noqa: F401 - sets the environment and the path.
 from support.servers import mlflow_server
 
 import trackstop as ts
-from trackstop import names
-from trackstop.tracking.store import connect, every
-from trackstop.uris import sqlite_uri
+from trackstop.store import names
+from trackstop.store.connection import connect, every
+from trackstop.store.uris import sqlite_uri
 
 TARGET = 1.3
 NAME = "sweep"

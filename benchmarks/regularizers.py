@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from trackstop.pytorch.regularizers import ElasticNet, Regularization
+from trackstop.optim.regularizers import ElasticNet, Regularization
 
 L1, L2 = 1e-5, 1e-4
 SHAPES = [(3, 64), (3, 256), (100, 64), (1000, 32), (100, 512), (6, 2048)]  # Layers, width.

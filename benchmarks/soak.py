@@ -47,7 +47,7 @@ OUTAGES = (faults.status(503), faults.status(429), faults.hang, faults.lose_answ
 
 # Trainers are forked from a process that has done the imports, which makes a kill cheap.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch._dynamo", "torch.export", "trackstop.tracked"])
+context.set_forkserver_preload(["torch._dynamo", "torch.export", "trackstop.run.track"])
 
 
 def network():
@@ -189,7 +189,7 @@ def orphans(folder):
     """The shippers that work in `folder` and are not this process's own."""
     everything = psutil.process_iter(["cwd", "cmdline", "ppid"])
     here = (p for p in everything if p.info["cwd"] == str(folder) and p.info["ppid"] != os.getpid())
-    return [p for p in here if "delivery.shipper" in " ".join(p.info["cmdline"]) and is_alive(p)]
+    return [p for p in here if "shipper.worker" in " ".join(p.info["cmdline"]) and is_alive(p)]
 
 
 def soak(folder, kills, seed):

@@ -35,7 +35,7 @@ def _work_at_home(home, monkeypatch):
 def _leave_no_delivery_behind():
     """A run that a test has left stalled would go on trying, and warn during a later test."""
     yield
-    if process := sys.modules.get("trackstop.shipping.process"):
+    if process := sys.modules.get("trackstop.shipper.client"):
         for shipper in list(process._shippers.values()):
             for shipment in list(shipper.open.values()):
                 process.withdraw(shipment.folder)
@@ -44,7 +44,7 @@ def _leave_no_delivery_behind():
 @pytest.fixture(scope="session")
 def client(home):
     """A client of the default store in the working directory, which the session shares."""
-    from trackstop.tracking.store import connect
+    from trackstop.store.connection import connect
 
     before = Path.cwd()
     os.chdir(home)  # MLflow roots the store's artifacts in the working directory.
@@ -67,3 +67,9 @@ def server(client, home, tmp_path_factory):
     shutil.copy(home / "mlflow.db", folder)  # Spares it the creation of the schema.
     with mlflow_server(folder) as url:
         yield url
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """Options for a run that needs no MLflow."""
+    return {"offline": True, "directory": tmp_path / "runs", "progress": False}

@@ -14,11 +14,11 @@ from trackstop.controllers import stopping
 from trackstop.controllers.protocol import Observation
 from trackstop.errors import require, require_int, require_number
 from trackstop.events import Event, Stopped
-from trackstop.files import replacing
-from trackstop.pytorch.scalars import scalar
+from trackstop.run.scalars import scalar
+from trackstop.system.files import replacing
 
 if TYPE_CHECKING:
-    from trackstop.run import Run
+    from trackstop.run.run import Run
 
 
 class EarlyStopping:

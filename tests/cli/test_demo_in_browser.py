@@ -11,9 +11,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import trackstop as ts
-from trackstop import names
-from trackstop.tracking.store import connect
-from trackstop.uris import sqlite_uri
+from trackstop.store import names
+from trackstop.store.connection import connect
+from trackstop.store.uris import sqlite_uri
 
 NAME = "digits-demo"
 TRACKSTOP = [sys.executable, "-m", "trackstop"]

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 from mlflow.entities import Metric
 
-from trackstop import names
 from trackstop.cli import main
+from trackstop.store import names
 
 DIP = [2.0, 1.2, 1.3, 1.3, 1.3, 1.0, *[1.5] * 34]
 

@@ -13,8 +13,8 @@ from mlflow.exceptions import MlflowException
 from support.registry import Shelf
 
 from trackstop.cli import main
-from trackstop.tracking.store import connect
-from trackstop.tracking.ui import prepare_links
+from trackstop.reports.ui import prepare_links
+from trackstop.store.connection import connect
 
 
 @pytest.fixture

@@ -5,16 +5,16 @@ import math
 import pytest
 
 from trackstop import ExponentialDecay, LinearWarmup, PlateauDecay, Schedule
-from trackstop.controllers.referee import Referee
+from trackstop.controllers.combined import Controllers
 
 
 def rates(decay, values, rate=0.1, **options):
     """The rate after each check."""
-    judge = Referee("val_loss", "min", plateaus=[decay], **options)
-    standing, found = judge.start(), []
+    judge = Controllers("val_loss", "min", plateaus=[decay], **options)
+    state, found = judge.start(), []
     for epoch, value in enumerate(values):
-        standing, _, cuts = judge.step(standing, {"val_loss": value}, epoch)
-        standing = judge.load(judge.dump(standing))
+        state, _, cuts = judge.step(state, {"val_loss": value}, epoch)
+        state = judge.load(judge.dump(state))
         for cut in cuts:
             rate = cut.apply(rate, 0)
         found.append(rate)
@@ -47,12 +47,12 @@ def test_plateau_decay_follows_the_runs_ties_and_ignored_checks():
 
 
 def test_a_rewinding_cut_names_the_best_check_and_still_cuts():
-    judge = Referee("val_loss", "min", plateaus=[PlateauDecay(0.5, patience=2, rewind=True)])
-    standing = judge.start()
+    judge = Controllers("val_loss", "min", plateaus=[PlateauDecay(0.5, patience=2, rewind=True)])
+    state = judge.start()
     for epoch, value in enumerate([0.5, 0.6, 0.7]):
-        standing, _, cuts = judge.step(standing, {"val_loss": value}, epoch)
+        state, _, cuts = judge.step(state, {"val_loss": value}, epoch)
     assert [(cut.rewind, cut.apply(0.1, 0)) for cut in cuts] == [(True, 0.05)]
-    assert standing.best.epoch == 0
+    assert state.best.epoch == 0
 
 
 def test_each_group_has_its_floor_and_no_floor_raises_a_rate():

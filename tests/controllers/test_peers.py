@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping as LightningStopping
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trackstop import EarlyStopping, PlateauDecay, Threshold, replay
-from trackstop.controllers.referee import Referee
+from trackstop.controllers.combined import Controllers
 
 
 def cases(count=200, gaps=False):
@@ -36,10 +36,10 @@ def torch_rates(curve, **options):
 
 
 def our_rates(curve, decay, mode="min"):
-    judge = Referee("value", mode, plateaus=[decay])
-    standing, rates = judge.start(), [1.0, 0.1]
+    judge = Controllers("value", mode, plateaus=[decay])
+    state, rates = judge.start(), [1.0, 0.1]
     for epoch, value in enumerate(curve):
-        standing, _, cuts = judge.step(standing, {"value": value}, epoch)
+        state, _, cuts = judge.step(state, {"value": value}, epoch)
         for cut in cuts:
             rates = [cut.apply(rate, group) for group, rate in enumerate(rates)]
         yield rates

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trackstop import AllOf, EarlyStopping, PlateauDecay, replay
-from trackstop.controllers.referee import Referee
+from trackstop.controllers.combined import Controllers
 
 # Quarters make ties and exact margins common.
 values = st.integers(-8, 8).map(lambda n: n / 4) | st.sampled_from([math.nan, math.inf, -math.inf])
@@ -57,7 +57,7 @@ def test_a_list_stops_with_its_first_rule_and_all_of_no_sooner_than_its_last(cur
 
 @given(curves, rules, rules, plateaus)
 def test_saving_and_loading_at_every_check_changes_nothing(curve, a, b, plateau):
-    judge = Referee("loss", "min", [a, AllOf(a, b), b], [plateau])
+    judge = Controllers("loss", "min", [a, AllOf(a, b), b], [plateau])
     kept = loaded = judge.start()
     for epoch, value in enumerate(curve):
         kept, _, cuts = judge.step(kept, {"loss": value}, epoch)

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 import pytest
 
 from trackstop import AllOf, EarlyStopping, Threshold, TimeLimit, replay
+from trackstop.controllers.combined import Controllers
 from trackstop.controllers.comparison import resolve_mode
-from trackstop.controllers.referee import Referee
 from trackstop.events import Checked, Improved, PatienceCounted, Stopped
 
 NAN, INF = math.nan, math.inf
 
 
-def referee(*rules, **options):
-    return Referee("val_loss", options.pop("mode", "min"), rules, **options)
+def controllers(*rules, **options):
+    return Controllers("val_loss", options.pop("mode", "min"), rules, **options)
 
 
-def play(judge, checks, standing=None, **context):
-    """The standing after each check, up to a stop. `context` holds one list per field."""
-    standings = [standing or judge.start()]
+def play(judge, checks, state=None, **context):
+    """The state after each check, up to a stop. `context` holds one list per field."""
+    standings = [state or judge.start()]
     for index, check in enumerate(checks):
         metrics = check if isinstance(check, dict) else {"val_loss": check}
         now = {field: values[index] for field, values in context.items()}
@@ -31,7 +31,7 @@ def play(judge, checks, standing=None, **context):
 
 
 def counters(standings):
-    return [standing.decision.patience_counter for standing in standings]
+    return [state.decision.patience_counter for state in standings]
 
 
 def outcome(values, stop, **options):
@@ -39,8 +39,8 @@ def outcome(values, stop, **options):
     return found.checks, found.best_index, found.reason
 
 
-def resumed(old, standing, new):
-    return new.load(json.loads(json.dumps(old.dump(standing))))
+def resumed(old, state, new):
+    return new.load(json.loads(json.dumps(old.dump(state))))
 
 
 def test_a_loop_that_just_ends_keeps_its_best():
@@ -48,8 +48,8 @@ def test_a_loop_that_just_ends_keeps_its_best():
 
 
 def test_best_is_compared_with_the_best_not_the_last():
-    standings = play(referee(), [0.5, 0.9, 0.7])
-    assert [standing.decision.is_best for standing in standings] == [True, False, False]
+    standings = play(controllers(), [0.5, 0.9, 0.7])
+    assert [state.decision.is_best for state in standings] == [True, False, False]
     assert counters(standings) == [0, 1, 2]
 
 
@@ -70,7 +70,7 @@ def test_a_first_nan_is_not_best():
 
 
 def test_all_nan_gives_no_best_and_says_so():
-    judge = referee()
+    judge = controllers()
     last = play(judge, [NAN, NAN])[-1]
     assert last.best is None
     assert judge.ending(last).reason == "non_finite"
@@ -82,7 +82,7 @@ def test_check_finite_stops_at_the_first_nan():
 
 
 def test_a_flat_curve_stops_with_the_first_check_as_best():
-    standings = play(referee(EarlyStopping(3)), [0.5] * 9)
+    standings = play(controllers(EarlyStopping(3)), [0.5] * 9)
     assert counters(standings) == [0, 1, 2, 3]
     assert standings[-1].best.epoch == 0
     assert standings[-1].decision.message == "val_loss did not improve for 3 checks in a row."
@@ -104,11 +104,11 @@ def test_ties_can_count_as_gains():
     ],
 )
 def test_a_check_must_beat_the_anchor_by_the_margin(options, values, expected):
-    assert counters(play(referee(EarlyStopping(9, **options)), values)) == expected
+    assert counters(play(controllers(EarlyStopping(9, **options)), values)) == expected
 
 
 def test_the_margin_does_not_decide_what_is_best():
-    standings = play(referee(EarlyStopping(9, min_delta=0.01)), [0.5, 0.495, 0.6])
+    standings = play(controllers(EarlyStopping(9, min_delta=0.01)), [0.5, 0.495, 0.6])
     assert counters(standings) == [0, 1, 2]
     assert (standings[-1].best.value, standings[-1].best.epoch) == (0.495, 1)
 
@@ -123,8 +123,8 @@ def test_direction_is_guessed_only_for_a_loss():
 @pytest.mark.parametrize(
     "judge",
     [
-        Referee("val_los", "min", ignore_first=3),
-        referee(EarlyStopping(monitor="val_los", mode="min")),
+        Controllers("val_los", "min", ignore_first=3),
+        controllers(EarlyStopping(monitor="val_los", mode="min")),
     ],
 )
 def test_a_misspelt_monitor_raises_at_the_first_check(judge):
@@ -138,10 +138,10 @@ def test_a_spurious_early_best_can_be_ignored():
 
 
 def test_ignored_checks_are_still_reported():
-    judge = referee(Threshold(target=1), ignore_first=1)
-    standing, events, _ = judge.step(judge.start(), {"val_loss": 0.1}, 0)
+    judge = controllers(Threshold(target=1), ignore_first=1)
+    state, events, _ = judge.step(judge.start(), {"val_loss": 0.1}, 0)
     assert [type(event) for event in events] == [Checked]
-    assert judge.ending(standing).reason == "completed"
+    assert judge.ending(state).reason == "completed"
 
 
 def test_a_stop_held_back_by_min_checks_does_not_fire_after_a_recovery():
@@ -154,8 +154,8 @@ def test_a_list_stops_with_any_rule_and_all_of_with_every_rule():
     accuracies = [0.5, 0.6, 0.7, 0.7, 0.7, 0.7]
     checks = [{"val_loss": loss, "acc": acc} for loss, acc in enumerate(accuracies)]
     rules = EarlyStopping(2), EarlyStopping(2, monitor="acc", mode="max")
-    assert len(play(referee(*rules), checks)) == 3
-    both = play(referee(AllOf(*rules)), checks)
+    assert len(play(controllers(*rules), checks)) == 3
+    both = play(controllers(AllOf(*rules)), checks)
     assert (len(both), both[-1].best.index) == (5, 0)
     assert "val_loss did not" in both[-1].stopped.message and "acc did" in both[-1].stopped.message
 
@@ -166,17 +166,17 @@ def test_all_of_needs_its_rules_to_agree_at_one_check():
 
 
 def test_patience_counts_checks_not_epochs():
-    judge = referee(EarlyStopping(2))
-    standing, stops = judge.start(), []
+    judge = controllers(EarlyStopping(2))
+    state, stops = judge.start(), []
     for epoch in (4, 9, 14):
-        standing, _, _ = judge.step(standing, {"val_loss": 0.5}, epoch)
-        stops.append(standing.decision.should_stop)
-    assert (stops, standing.best.epoch) == ([False, False, True], 4)
+        state, _, _ = judge.step(state, {"val_loss": 0.5}, epoch)
+        stops.append(state.decision.should_stop)
+    assert (stops, state.best.epoch) == ([False, False, True], 4)
 
 
 def test_the_best_carries_the_other_metrics_of_its_check():
     checks = [{"val_loss": v, "acc": a} for v, a in [(0.5, 0.7), (0.2, 0.8), (0.3, 0.9)]]
-    assert play(referee(), checks)[-1].best.metrics["acc"] == 0.8
+    assert play(controllers(), checks)[-1].best.metrics["acc"] == 0.8
 
 
 @pytest.mark.parametrize(
@@ -195,8 +195,8 @@ def test_thresholds(rule, mode, values, expected):
 
 
 def test_a_time_limit_stops_at_the_first_check_past_it():
-    standings = play(referee(TimeLimit(60)), [3, 2, 1], elapsed=[59.9, 60, 90])
-    assert [standing.decision.reason for standing in standings] == [None, "time_limit"]
+    standings = play(controllers(TimeLimit(60)), [3, 2, 1], elapsed=[59.9, 60, 90])
+    assert [state.decision.reason for state in standings] == [None, "time_limit"]
 
 
 @pytest.mark.parametrize(
@@ -209,40 +209,40 @@ def test_a_time_limit_stops_at_the_first_check_past_it():
 )
 def test_a_plateau_waits_for_the_drops_of_a_schedule(rule, value, checks):
     drops_left = [2, 2, 2, 1, 1, 1, 0, 0, 0, 0]
-    assert len(play(referee(rule), [0.5] + [value] * 9, drops_left=drops_left)) == checks
+    assert len(play(controllers(rule), [0.5] + [value] * 9, drops_left=drops_left)) == checks
 
 
 def test_resume_keeps_the_counter():
-    judge = referee(EarlyStopping(3))
+    judge = controllers(EarlyStopping(3))
     saved = play(judge, [1.0, 0.9, 0.95, 0.96])[-1]
     last = play(judge, [0.97], resumed(judge, saved, judge))[-1]
     assert (last.decision.reason, last.best.epoch, last.checks) == ("patience", 1, 5)
 
 
 def test_resume_applies_new_settings_to_the_old_count():
-    old, new = referee(EarlyStopping(3)), referee(TimeLimit(60), EarlyStopping(10))
+    old, new = controllers(EarlyStopping(3)), controllers(TimeLimit(60), EarlyStopping(10))
     saved = play(old, [1.0, 0.9, 0.95, 0.96])[-1]
     assert counters(play(new, [0.97] * 20, resumed(old, saved, new))) == list(range(3, 11))
 
 
 def test_events_tell_the_story_of_a_check_in_order():
-    judge = referee(EarlyStopping(1))
-    standing, first, _ = judge.step(judge.start(), {"val_loss": 0.5}, 0)
-    standing, second, _ = judge.step(standing, {"val_loss": 0.6}, 1)
+    judge = controllers(EarlyStopping(1))
+    state, first, _ = judge.step(judge.start(), {"val_loss": 0.5}, 0)
+    state, second, _ = judge.step(state, {"val_loss": 0.6}, 1)
     assert first[1:] == [Improved(0, 0, 0.5, None), PatienceCounted("val_loss", 0, 1)]
     assert [type(event) for event in second] == [Checked, PatienceCounted, Stopped]
 
 
 def test_a_stop_is_announced_once_and_stays():
-    judge = referee(EarlyStopping(1))
-    standing, events, _ = judge.step(play(judge, [0.5, 0.6])[-1], {"val_loss": 0.7}, 2)
-    assert standing.decision.should_stop
+    judge = controllers(EarlyStopping(1))
+    state, events, _ = judge.step(play(judge, [0.5, 0.6])[-1], {"val_loss": 0.7}, 2)
+    assert state.decision.should_stop
     assert not any(isinstance(event, Stopped) for event in events)
 
 
 def test_a_decision_cannot_be_mistaken_for_a_flag():
     with pytest.raises(TypeError, match="should_stop"):
-        bool(referee().start().decision)
+        bool(controllers().start().decision)
 
 
 @dataclass(frozen=True)
@@ -260,7 +260,7 @@ class Gap:
 
 
 def test_a_users_rule_stops_combines_and_resumes():
-    judge = referee(AllOf(Gap(0.3), EarlyStopping(1)))
+    judge = controllers(AllOf(Gap(0.3), EarlyStopping(1)))
     checks = [{"val_loss": 1.0, "train_loss": train} for train in (0.9, 0.5, 0.4, 0.3)]
     saved = play(judge, checks[:2])[-1]
     last = play(judge, checks[2:], resumed(judge, saved, judge))[-1]
@@ -292,12 +292,12 @@ def test_replay_of_nothing_has_no_best():
         (lambda: TimeLimit(0), "seconds=0"),
         (lambda: AllOf(), "at least one rule"),
         (lambda: AllOf([EarlyStopping()]), "AllOf rule="),
-        (lambda: referee(7), "stop=7"),
-        (lambda: referee(EarlyStopping), "stop=<class"),
-        (lambda: referee(EarlyStopping(mode="max")), "the run's mode"),
-        (lambda: referee(Threshold(target=2, diverged=1)), "better than diverged=1"),
-        (lambda: referee(ties="keep"), "'miss' or 'improve'"),
-        (lambda: referee(ignore_first=-1), "ignore_first=-1"),
+        (lambda: controllers(7), "stop=7"),
+        (lambda: controllers(EarlyStopping), "stop=<class"),
+        (lambda: controllers(EarlyStopping(mode="max")), "the run's mode"),
+        (lambda: controllers(Threshold(target=2, diverged=1)), "better than diverged=1"),
+        (lambda: controllers(ties="keep"), "'miss' or 'improve'"),
+        (lambda: controllers(ignore_first=-1), "ignore_first=-1"),
         (
             lambda: replay([1], [EarlyStopping(monitor="a_loss"), EarlyStopping(monitor="loss")]),
             "one curve",

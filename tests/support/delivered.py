@@ -76,7 +76,7 @@ def shippers(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         with suppress(psutil.NoSuchProcess):
-            if "delivery.shipper" in " ".join(child.cmdline()):
+            if "shipper.worker" in " ".join(child.cmdline()):
                 found.append(child)
     return found
 

@@ -2,9 +2,10 @@
 
 import torch
 
-from trackstop.pytorch.packaging import Packager, loader
-from trackstop.pytorch.unwrap import plain_key, unwrap
-from trackstop.register import Register
+from trackstop.model.unwrap import plain_key, unwrap
+from trackstop.packaging import loader
+from trackstop.packaging.options import Register
+from trackstop.packaging.packager import Packager
 
 
 def weights_of(model):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from trackstop import names
+from trackstop.store import names
 
 
 @dataclass

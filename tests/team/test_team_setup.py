@@ -12,7 +12,7 @@ from support.delivered import assert_whole, is_caught_up, points, runs, script, 
 from support.servers import wait_for
 
 import trackstop as ts
-from trackstop import names
+from trackstop.store import names
 
 pytestmark = pytest.mark.team
 

@@ -11,7 +11,7 @@ from trackstop.cli.replay import replay
 from trackstop.cli.sync import sync
 from trackstop.cli.ui import ui
 from trackstop.errors import TrackstopError
-from trackstop.uris import redact
+from trackstop.store.uris import redact
 
 
 class _Commands(click.Group):

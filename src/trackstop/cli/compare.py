@@ -33,7 +33,7 @@ def compare(
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
     from trackstop.cli import rankings
-    from trackstop.tracking.compare import compare
+    from trackstop.reports.compare import compare
 
     runs = compare(experiment, plot=plot, tracking_uri=tracking_uri)
     if as_json:

@@ -3,22 +3,22 @@
 import click
 
 from trackstop.cli import options
-from trackstop.uris import resolve_uri
+from trackstop.store.uris import resolve_uri
 
 
 @click.command()
 @options.tracking_uri
 def demo(tracking_uri: str | None) -> None:
     """Train four small networks on digits, compare them, and promote and load the best."""
-    from trackstop import demo
+    from trackstop.cli import demo_training as demo
 
     uri = resolve_uri(tracking_uri)
     for name, config in demo.CONFIGS.items():
         demo.train(name, config, uri)
 
     from trackstop.cli import rankings
-    from trackstop.tracking.compare import compare
-    from trackstop.tracking.promote import promote
+    from trackstop.registry.promote import promote
+    from trackstop.reports.compare import compare
 
     _step(f"trackstop compare {demo.NAME}")
     rankings.show(compare(demo.NAME, tracking_uri=uri))

@@ -9,7 +9,7 @@ from trackstop.cli import options
 from trackstop.cli.retries import few_retries
 
 if TYPE_CHECKING:
-    from trackstop.tracking.promote import Promotion
+    from trackstop.registry.promote import Promotion
 
 UNCHANGED = 3  # click exits with 1 after an error, and with 2 after a wrong command line.
 _EPILOG = f"Exit code: 0 if the alias moved, {UNCHANGED} if it did not, 1 or 2 after an error."
@@ -30,7 +30,7 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Only say what would hap
 @few_retries()
 def promote(as_json: bool, **arguments: Any) -> None:
     """Give an alias to the best version of the model NAME, if it beats the holder."""
-    from trackstop.tracking.promote import promote
+    from trackstop.registry.promote import promote
 
     _report(promote(**arguments), as_json)
 
@@ -44,7 +44,7 @@ def promote(as_json: bool, **arguments: Any) -> None:
 @few_retries()
 def rollback(as_json: bool, **arguments: Any) -> None:
     """Give an alias of the model NAME back to its previous holder."""
-    from trackstop.tracking.promote import rollback
+    from trackstop.registry.promote import rollback
 
     _report(rollback(**arguments), as_json)
 

@@ -11,8 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from trackstop.tracking.compare import COLUMNS
-from trackstop.tracking.queries import Basis, finite
+from trackstop.reports.compare import COLUMNS
+from trackstop.store.queries import Basis, finite
 
 _Row = dict[str, Any]
 _STYLES = {"running": "yellow", "failed": "dim", "error": "dim", "killed": "dim"}

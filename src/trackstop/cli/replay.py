@@ -46,16 +46,16 @@ def replay(
     """
     import orjson
 
-    from trackstop.advice.recommend import advise
-    from trackstop.advice.report import show
+    from trackstop.reports.replay.recommend import advise
+    from trackstop.reports.replay.report import show
 
     files = [Path(source) for source in sources]
     if len(files) > 1 or any(map(_is_table, sources)):
-        from trackstop.advice.from_csv import read_csv
+        from trackstop.reports.replay.from_csv import read_csv
 
         recording = read_csv(files, monitor=monitor, mode=mode, decimal=decimal, encoding=encoding)
     else:
-        from trackstop.advice.from_mlflow import read_mlflow
+        from trackstop.reports.replay.from_mlflow import read_mlflow
 
         source = sources[0] if sources else None
         recording = read_mlflow(
@@ -67,7 +67,7 @@ def replay(
     else:
         show(advice)
     if plot:
-        from trackstop.advice.plot import draw_front
+        from trackstop.reports.replay.plot import draw_front
 
         draw_front(advice, plot)
         click.echo(f"The plot is in {plot}.", err=True)

@@ -33,7 +33,7 @@ def sync(
     DIRECTORY holds the runs (default: mlruns/trackstop). The exit code is 1 if any could not be
     delivered.
     """
-    from trackstop.shipping.sync import sync
+    from trackstop.shipper.sync import sync
 
     runs = sync(directory, tracking_uri=tracking_uri, dry_run=dry_run, timeout=timeout)
     if as_json:

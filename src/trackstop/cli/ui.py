@@ -10,7 +10,7 @@ import click
 from trackstop.cli import options
 from trackstop.cli.retries import few_retries
 from trackstop.errors import TrackstopError
-from trackstop.uris import redact
+from trackstop.store.uris import redact
 
 _HOST, _PORT = "127.0.0.1", 5000
 
@@ -31,8 +31,8 @@ def ui(experiment: str | None, port: int | None, browser: bool, tracking_uri: st
     import webbrowser
 
     from trackstop.cli.rankings import printable
-    from trackstop.tracking.store import connect
-    from trackstop.tracking.ui import is_served, prepare_links
+    from trackstop.reports.ui import is_served, prepare_links
+    from trackstop.store.connection import connect
 
     client = connect(tracking_uri)
     uri = client.tracking_uri

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat
 
+from trackstop.controllers.combined import Controllers, as_list
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
-from trackstop.controllers.referee import Referee, as_list
 from trackstop.controllers.stopping import leaves
 
 
@@ -42,16 +42,16 @@ def replay(
     named = {name for rule in leaves(rules) if (name := getattr(rule, "monitor", None))}
     if len(named) > 1:
         raise ValueError(f"The rules watch {sorted(named)}, but a replay has one curve: keep one.")
-    referee = Referee(next(iter(named), "value"), mode, rules, (), ties, ignore_first)
+    controllers = Controllers(next(iter(named), "value"), mode, rules, (), ties, ignore_first)
     others = [_floats(curve) for curve in siblings]
-    standing = referee.start()
+    state = controllers.start()
     for index, value in enumerate(_floats(values)):
-        standing, _, _ = referee.step(standing, {referee.monitor: value}, index, siblings=others)
-        if standing.stopped:
+        state, _, _ = controllers.step(state, {controllers.monitor: value}, index, siblings=others)
+        if state.stopped:
             break
-    best = standing.best
+    best = state.best
     best_index, best_value = (best.index, best.value) if best else (None, None)
-    return Replay(standing.checks, best_index, best_value, referee.ending(standing).reason)
+    return Replay(state.checks, best_index, best_value, controllers.ending(state).reason)
 
 
 def _floats(values: Iterable[SupportsFloat | None]) -> list[float]:

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from trackstop.controllers.referee import as_list
+from trackstop.controllers.combined import as_list
 from trackstop.controllers.stopping import leaves, require_rules
 from trackstop.errors import TrackstopError, require, require_choice
-from trackstop.result import Result
-from trackstop.run import Run
-from trackstop.tracked import track
-from trackstop.trainer.params import flatten
-from trackstop.uris import resolve_uri
+from trackstop.events import Result
+from trackstop.run.params import flatten
+from trackstop.run.run import Run
+from trackstop.run.track import track
+from trackstop.store.uris import resolve_uri
 
 # These are judged against the model, the optimizer and the params, which arrive with training.
 _LATER = ("stop", "decay", "regularize")

@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from trackstop.errors import require
+from trackstop.events import Result
 from trackstop.integrations.driver import Driver
 from trackstop.integrations.extras import needs
-from trackstop.result import Result
-from trackstop.trainer.signals import Terminated
+from trackstop.run.signals import Terminated
 
 with needs("lightning"):
     from lightning.pytorch import LightningModule, Trainer

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from trackstop.errors import TrackstopError
-from trackstop.register import Register
+from trackstop.packaging.options import Register
 
 
 def servable(module: LightningModule, register: str | Register) -> tuple[nn.Module, Register]:

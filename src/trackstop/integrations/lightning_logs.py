@@ -7,11 +7,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, MLFlowLogger
 
-from trackstop import names
 from trackstop.integrations import logger_runs
 from trackstop.integrations.driver import Driver, overridden
-from trackstop.names import LONGEST_VALUE
-from trackstop.trainer.params import flatten
+from trackstop.run.params import flatten
+from trackstop.store import names
+from trackstop.store.names import LONGEST_VALUE
 
 _LONGEST_PARAM = LONGEST_VALUE["params"]
 

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from trackstop.names import run_status
-from trackstop.result import Result
+from trackstop.events import Result
+from trackstop.store.names import run_status
 
 _log = logging.getLogger("trackstop")
 

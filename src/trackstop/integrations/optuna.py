@@ -5,8 +5,8 @@ import sys
 
 from trackstop import events
 from trackstop.errors import require
+from trackstop.events import Result
 from trackstop.integrations.extras import needs
-from trackstop.result import Result
 
 with needs("optuna"):
     import optuna

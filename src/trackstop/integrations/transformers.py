@@ -10,15 +10,15 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from trackstop.controllers.combined import as_list
 from trackstop.controllers.decay import Schedule
-from trackstop.controllers.referee import as_list
 from trackstop.errors import TrackstopError, require
+from trackstop.events import Result
 from trackstop.integrations.driver import Driver, numeric, overridden
 from trackstop.integrations.extras import needs
-from trackstop.pytorch import schedulers
-from trackstop.pytorch.optimizers import bare
-from trackstop.result import Result
-from trackstop.trainer.signals import Terminated
+from trackstop.optim import schedulers
+from trackstop.optim.optimizers import bare
+from trackstop.run.signals import Terminated
 
 with needs("transformers"):
     from transformers import Trainer, TrainerCallback

@@ -7,10 +7,10 @@ from typing import Any
 from transformers import Trainer
 from transformers.integrations.integration_utils import MLflowCallback
 
-from trackstop import names
 from trackstop.integrations import logger_runs
 from trackstop.integrations.driver import Driver, numeric
-from trackstop.uris import resolve_uri
+from trackstop.store import names
+from trackstop.store.uris import resolve_uri
 
 
 class SharedLogger:

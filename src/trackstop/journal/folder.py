@@ -11,7 +11,8 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from trackstop.journal import records, saves
+from trackstop.checkpoints import files as saves
+from trackstop.journal import records
 from trackstop.journal.history import History
 from trackstop.journal.receipt import Receipt
 

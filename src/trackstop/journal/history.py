@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trackstop import names
 from trackstop.journal import records
 from trackstop.journal.records import Record
+from trackstop.store import names
 
 # A resume repeats the checks since the last saved state, which are far fewer than this.
 _RECENT_CHECKS = 10_000

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trackstop.errors import TrackstopError
-from trackstop.files import replacing
 from trackstop.journal.records import FORMAT, require_format, seal
+from trackstop.system.files import replacing
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Saving the best weights and the resume state, and putting them back."""

@@ -1,0 +1,143 @@
+"""A copy of some state as it was at one moment, in buffers that the next copy reuses."""
+
+import ctypes
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from trackstop.checkpoints.statefile import Tensors, pack, unpack
+
+# A copy stays on a GPU only if this share of the GPU is still free beside two such copies.
+_DEVICE_HEADROOM = 0.25
+_FORM = attrgetter("shape", "dtype", "device")
+
+
+class Snapshot:
+    """The loop pays for one copy; whoever reads the snapshot pays for anything further.
+
+    CUDA tensors are copied in stream order, so later steps cannot tear them: on the device if it
+    has room to spare, to be moved by the reader, and otherwise straight to pinned memory.
+    """
+
+    def __init__(self) -> None:
+        self.tree: Any = None
+        self._names: list[str] = []
+        self._forms: list[tuple[Any, ...]] = []
+        self._places: list[int] = []  # For each tensor, the first of those that it is tied to.
+        self._groups: dict[torch.device, list[int]] = {}
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._in_flight: list[tuple[torch.cuda.Event, list[int], list[torch.Tensor]]] = []
+        self._lock = threading.Lock()
+
+    @torch.inference_mode(False)  # Buffers made in inference mode could not be reused outside it.
+    @torch.no_grad()
+    def take(self, state: Any) -> None:
+        """Copy `state`. Tied tensors are copied once."""
+        tensors: Tensors = {}
+        self.tree = pack(state, tensors)
+        self._names, self._in_flight = list(tensors), []
+        live = list(tensors.values())
+        self._plan(live)
+        for device, places in self._groups.items():
+            sources = [live[place] for place in places]
+            if device.type != "cuda":
+                torch._foreach_copy_(self._reuse(places, sources), sources)
+                continue
+            staged = _copy_on_device(sources)
+            if not staged:
+                torch._foreach_copy_(self._reuse(places, sources), sources, non_blocking=True)
+            copied = torch.cuda.Event(blocking=True)
+            copied.record(torch.cuda.current_stream(device))
+            self._in_flight.append((copied, places, staged))
+
+    def reserve(self, state: Any, wanted: Callable[[], bool]) -> None:
+        """Make the buffers for the CPU tensors of `state`, for as long as they are `wanted`.
+
+        Memory that is touched for the first time takes many times as long to fill.
+        """
+        tensors: Tensors = {}
+        pack(state, tensors)
+        self._plan(live := list(tensors.values()))
+        for place in self._groups.get(torch.device("cpu"), []):
+            if not wanted():
+                return
+            (buffer,) = self._reuse([place], [live[place]])
+            # Not with torch, which would start a second team of threads for this one.
+            ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
+
+    @torch.inference_mode(False)
+    def tensors(self) -> Tensors:
+        """The copies on the CPU, valid until the next `take`. Any thread may ask."""
+        with self._lock:
+            while self._in_flight:
+                copied, places, staged = self._in_flight[-1]
+                copied.synchronize()
+                if staged:
+                    # This thread's own device is GPU 0, on which no context must be made.
+                    stream = torch.cuda.Stream(staged[0].device)
+                    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+                        torch._foreach_copy_(self._reuse(places, staged), staged, non_blocking=True)
+                        stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+                self._in_flight.pop()
+        return {
+            name: self._buffers[place]
+            for name, place in zip(self._names, self._places, strict=True)
+        }
+
+    def state(self) -> Any:
+        """The state as it was, made of the tensors that `tensors` gives."""
+        return unpack(self.tree, self.tensors())
+
+    def _plan(self, live: list[torch.Tensor]) -> None:
+        """Find the ties and the devices, and give up the buffers that no longer fit."""
+        forms = list(map(_FORM, live))
+        if forms != self._forms:
+            pairs = enumerate(zip(forms, self._forms, strict=False))
+            fitting = {at for at, (new, old) in pairs if new == old}
+            self._buffers = {at: self._buffers[at] for at in fitting & self._buffers.keys()}
+        addresses = list(map(torch.Tensor.data_ptr, live))
+        places = list(range(len(live)))
+        if len(set(addresses)) < len(live):
+            first: dict[object, int] = {}
+            identities = zip(addresses, forms, map(torch.Tensor.stride, live), strict=True)
+            places = [first.setdefault(identity, at) for at, identity in enumerate(identities)]
+        if (forms, places) != (self._forms, self._places):
+            self._forms, self._places, self._groups = forms, places, defaultdict(list)
+            for place in dict.fromkeys(places):
+                self._groups[live[place].device].append(place)
+
+    def _reuse(self, places: Sequence[int], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        buffers = self._buffers
+        for place, tensor in zip(places, like, strict=True):
+            if place not in buffers:
+                buffers[place] = _allocate(tensor)
+        return [buffers[place] for place in places]
+
+
+def _allocate(like: torch.Tensor) -> torch.Tensor:
+    if like.is_cuda:
+        with suppress(RuntimeError):  # The system limits how much can be pinned.
+            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+
+
+def _copy_on_device(sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies on the sources' GPU; none if training, at its peak so far, might need the room."""
+    device, size = sources[0].device, sum(source.nbytes for source in sources)
+    free, total = torch.cuda.mem_get_info(device)
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    spare = free + stats["reserved_bytes"]["all"]["current"]
+    spare -= stats["allocated_bytes"]["all"]["peak"]
+    if spare < 2 * size + _DEVICE_HEADROOM * total:
+        return []
+    try:
+        copies = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in sources]
+    except torch.OutOfMemoryError:
+        return []
+    torch._foreach_copy_(copies, sources)
+    return copies

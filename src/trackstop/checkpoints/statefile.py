@@ -1,0 +1,192 @@
+"""Nested state as a safetensors file: the tensors, and a JSON tree of the rest. No pickle."""
+
+import base64
+import json
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+
+from trackstop.checkpoints import files as saves
+from trackstop.errors import TrackstopError
+from trackstop.journal import records
+from trackstop.system.files import replacing
+
+Tensors = dict[str, torch.Tensor]
+
+_PLAIN = (type(None), bool, int, float, str)
+_STORABLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool}
+_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's piece of a tensor of `shape`, which starts at `offset`."""
+
+    piece: torch.Tensor
+    shape: Sequence[int]
+    offset: Sequence[int]
+
+
+def pack(value: Any, tensors: Tensors, path: str = "") -> Any:
+    """Return `value` as a JSON tree, putting its tensors into `tensors` under their paths."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, torch.Tensor):
+        return _pack_tensor(value, tensors, path)
+    if isinstance(value, Mapping):
+        prefix = f"{path}/" if path else ""
+        if _are_plain_tensors(value):  # Most state is, and it may have thousands of entries.
+            keys = list(value)
+            paths = [prefix + key for key in keys] if prefix else keys
+            if tensors.keys().isdisjoint(paths):
+                tensors.update(zip(paths, value.values(), strict=True))
+                return {"tensors": [prefix, keys]}
+        pairs = [[pack(k, tensors), pack(v, tensors, f"{prefix}{k}")] for k, v in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        items = [pack(item, tensors, f"{path}/{i}") for i, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": [items, value.maxlen]}
+        kinds = (name for name, kind in _SEQUENCES.items() if isinstance(value, kind))
+        return items if isinstance(value, list) else {next(kinds): items}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        name = pack(torch.from_numpy(np.array(value)), tensors, path)
+        return {"array" if isinstance(value, np.ndarray) else "scalar": name}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.dtype | torch.device):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
+    raise TrackstopError(
+        f"{path or 'The state'} holds a {type(value).__name__}, which cannot be saved without "
+        "pickle. Have its state_dict() return tensors, arrays, numbers, strings and containers."
+    )
+
+
+def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Undo `pack`. A piece of a distributed tensor comes back as a `Shard`."""
+    if isinstance(tree, list):
+        return [unpack(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "tensors":
+        prefix, keys = content
+        return {key: tensors[prefix + key] for key in keys}
+    content = unpack(content, tensors)
+    match kind:
+        case "dict":
+            return dict(content)
+        case "counter":
+            return Counter(dict(content))
+        case "deque":
+            return deque(*content)
+        case "array":
+            return content.numpy()
+        case "scalar":
+            return content.numpy()[()]
+        case "complex":
+            return torch.view_as_complex(content)
+        case "sparse":
+            *parts, layout = content
+            coo = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+            return coo.to_sparse(layout=getattr(torch, layout))
+        case "shard":
+            return Shard(*content)
+        case "bytes":
+            return base64.b64decode(content)
+        case "dtype":
+            return getattr(torch, content)
+        case "device":
+            return torch.device(content)
+    return _SEQUENCES[kind](content)
+
+
+def survives(value: Any) -> bool:
+    """Whether `value` would come back from a file with the types that it has."""
+    tensors: Tensors = {}
+    try:
+        return repr(unpack(pack(value, tensors), tensors)) == repr(value)
+    except TrackstopError:
+        return False
+
+
+def write(file: Path, tree: Any, tensors: Tensors, about: Mapping[str, Any]) -> None:
+    """Write contiguous CPU tensors atomically. Tied tensors are stored under each name."""
+    specs = {
+        name: safetensors.TensorSpec(
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            shape=tensor.shape,
+            data_ptr=tensor.data_ptr(),
+            data_len=tensor.nbytes,
+        )
+        for name, tensor in tensors.items()
+    }
+    header = json.dumps({"format": records.FORMAT, "about": about, "tree": tree})
+    file.parent.mkdir(exist_ok=True)
+    with replacing(file) as draft:
+        safetensors.serialize_file(specs, draft, {"format": "pt", saves.METADATA_KEY: header})
+
+
+def read(file: Path) -> Any:
+    """The state that a file holds, in memory of its own."""
+    try:
+        with safetensors.safe_open(file, "pt", backend="pread") as opened:
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise TrackstopError(f"{file} is no whole safetensors file ({error}).") from None
+    return unpack(saves.header(file)["tree"], tensors)
+
+
+def read_weights(files: Sequence[Path]) -> dict[str, Any]:
+    """Whole weights from one file, or from the files of every rank of a sharded model."""
+    weights: dict[str, Any] = {}
+    for file in files:
+        for key, value in read(file).items():
+            if not isinstance(value, Shard):
+                weights.setdefault(key, value)
+                continue
+            if key not in weights:
+                weights[key] = value.piece.new_empty(value.shape)
+            ranges = zip(value.offset, value.piece.shape, strict=True)
+            weights[key][tuple(slice(at, at + size) for at, size in ranges)] = value.piece
+    return weights
+
+
+def _are_plain_tensors(mapping: Mapping[Any, Any]) -> bool:
+    values = mapping.values()
+    kinds = set(map(type, values))
+    if not kinds <= {torch.Tensor, torch.nn.Parameter} or set(map(type, mapping)) != {str}:
+        return False
+    forms = set(map(attrgetter("layout", "dtype", "is_meta"), values))
+    return all(form == torch.strided and t in _STORABLE and not meta for form, t, meta in forms)
+
+
+def _pack_tensor(tensor: torch.Tensor, tensors: Tensors, path: str) -> Any:
+    if hasattr(tensor, "__create_chunk_list__"):
+        (chunk,) = tensor.__create_chunk_list__()  # torch.distributed.checkpoint's protocol.
+        local = tensor.to_local()  # type: ignore[attr-defined]
+        return {"shard": [pack(local, tensors, path), list(tensor.shape), list(chunk.offsets)]}
+    if tensor.layout != torch.strided:
+        coo, layout = tensor.to_sparse_coo().coalesce(), str(tensor.layout).removeprefix("torch.")
+        parts = [coo.indices(), coo.values(), list(coo.shape), layout]
+        return {"sparse": pack(parts, tensors, path)}
+    if tensor.dtype == torch.complex128:
+        return {"complex": pack(torch.view_as_real(tensor), tensors, path)}
+    if tensor.is_quantized or tensor.is_meta:
+        raise TrackstopError(
+            f"{path} is a {'meta' if tensor.is_meta else 'quantized'} tensor, which cannot be "
+            "saved. Track the model with real weights, and quantize it afterwards."
+        )
+    while path in tensors:
+        path += "'"
+    tensors[path] = tensor
+    return {"tensor": path}

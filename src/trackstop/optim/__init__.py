@@ -1,0 +1,1 @@
+"""What acts on the optimizer: learning rates, schedulers and regularizers."""

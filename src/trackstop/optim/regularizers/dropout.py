@@ -1,0 +1,137 @@
+"""Dropout between fully connected layers, added by hooks."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
+
+from trackstop.errors import TrackstopError, require, require_number
+from trackstop.optim.regularizers import selection
+from trackstop.optim.regularizers.module_hooks import keep_private
+from trackstop.optim.regularizers.selection import Place, Selection
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """In training mode, zero each hidden unit with probability `p`, and scale up the others.
+
+    Units are dropped where they enter an `nn.Linear`, so after their activation. By default that
+    is each one as wide as the output of another, which spares the model's inputs and outputs.
+
+    Args:
+        p: A probability; or one per epoch, of which the last lasts; or a function of the epoch.
+        before: Names or module types of the layers whose input is dropped, instead.
+        exclude: Names or module types of layers whose input is not.
+    """
+
+    p: float | Sequence[float] | Callable[[int], float]
+    _: KW_ONLY
+    before: Selection = None
+    exclude: Selection = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.p, list | tuple):
+            require(bool(self.p), "p", self.p, "at least one probability")
+            object.__setattr__(self, "p", tuple(self.p))
+        if not callable(self.p):
+            for p in self.p if isinstance(self.p, tuple) else [self.p]:
+                require_number("p", p, 0, 1, ends="[)")
+        selection.freeze_selections(self, "before", "exclude")
+
+    def at(self, epoch: int) -> float:
+        """The probability in `epoch`."""
+        if isinstance(self.p, Sequence):
+            return float(self.p[min(epoch, len(self.p) - 1)])
+        p = self.p(epoch) if callable(self.p) else self.p
+        require_number(f"Dropout's p({epoch})", p, 0, 1, ends="[)")
+        return float(p)
+
+    def select(self, model: nn.Module) -> list[Place]:
+        """The layers whose input is dropped, shared ones once."""
+        linear = [place for place in selection.layers(model) if _is_called_linear(place)]
+        chosen = selection.choose(linear, self.before, self.exclude)
+        if self.before is None:
+            hidden = _fed_by_hidden_units(linear)
+            chosen = [place for place in chosen if place.target in hidden]
+        if not chosen:
+            raise ValueError(
+                f"{self!r} finds no nn.Linear that follows a fully connected hidden layer. Pass "
+                f"before= with the layers whose input to drop, of {[p.name for p in linear[:8]]}."
+            )
+        return list({place.target: place for place in chosen}.values())
+
+
+class DropoutHooks:
+    """One `Dropout` at work on one model."""
+
+    def __init__(self, dropout: Dropout, model: nn.Module) -> None:
+        self._dropout = dropout
+        self._scheduled = callable(dropout.p) or isinstance(dropout.p, tuple)
+        self.places = dropout.select(model)
+        # Compiled code reads a schedule from a tensor; each new float would compile it again.
+        self._p_tensor = torch.zeros((), device="cpu")
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move the schedule to `epoch`."""
+        self.p = self._dropout.at(epoch)
+        self._p_tensor.fill_(self.p)
+
+    def attach(self, undo: ExitStack) -> None:
+        """Install the hooks; closing `undo` removes them."""
+        drop = self._drop
+
+        # A plain, typed function, so that torch.jit.script can compile it, to nothing.
+        def drop_input(layer, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
+            if not is_scripting():
+                inputs = drop(layer, inputs)
+            return inputs
+
+        undo.callback(_forget_compiled_code)
+        for place in self.places:
+            keep_private(place.path[-1].register_forward_pre_hook(drop_input), undo)
+        _forget_compiled_code()
+
+    def _drop(self, layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        if not layer.training:
+            return inputs
+        if len(inputs) < 1:
+            raise TrackstopError("Dropout needs a positional input: call layer(x), not input=x.")
+        x = inputs[0]
+        if self._scheduled and torch.compiler.is_compiling():
+            kept = torch.rand_like(x, dtype=torch.float32) >= self._p_tensor
+            return (x * kept / (1 - self._p_tensor), *inputs[1:])
+        return (nn.functional.dropout(x, self.p), *inputs[1:])
+
+
+def _is_called_linear(place: Place) -> bool:
+    # Attention reads the weights of its output layer without calling it.
+    inside_attention = len(place.path) > 1 and isinstance(place.path[-2], nn.MultiheadAttention)
+    return isinstance(place.target, nn.Linear) and not inside_attention
+
+
+def _fed_by_hidden_units(places: Sequence[Place]) -> set[object]:
+    """Judge by widths, because layers need not be defined in the order in which they run."""
+    layers = list(dict.fromkeys(p.target for p in places if isinstance(p.target, nn.Linear)))
+    outputs = Counter(layer.out_features for layer in layers)
+    fed: set[object] = {
+        layer
+        for layer in layers
+        if layer.in_features == 0  # A lazy layer.
+        or outputs[layer.in_features] > (layer.in_features == layer.out_features)
+    }
+    # The first one reads the model's input even if its width recurs, as in an autoencoder.
+    if layers and any(other.in_features in (0, layers[0].out_features) for other in layers[1:]):
+        fed.discard(layers[0])
+    return fed
+
+
+def _forget_compiled_code() -> None:
+    """torch.compile does not notice a new hook: it would go on running the graph without it."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()

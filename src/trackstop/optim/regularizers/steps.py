@@ -1,0 +1,197 @@
+"""What happens around one optimizer's step: penalty gradients before, constraints after."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from trackstop.errors import TrackstopError
+from trackstop.model.shards import is_sharded, local
+from trackstop.optim.optimizers import is_built_in, is_inner_step
+from trackstop.optim.regularizers.max_norm import MaxNorm, Units
+from trackstop.optim.regularizers.penalties import Penalty
+
+Group = dict[str, Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# Elements per foreach call. It bounds the temporary memory; on a CPU it also keeps that in cache.
+_CPU_BATCH, _DEVICE_BATCH = 1 << 18, 1 << 26
+
+
+@dataclass
+class Plan:
+    """The regularizers that act on weights, each with its selected parameters."""
+
+    gradients: list[tuple[Penalty, list[nn.Parameter]]] = field(default_factory=list)
+    shrinks: list[tuple[Penalty, list[nn.Parameter]]] = field(default_factory=list)
+    limits: list[tuple[MaxNorm, list[nn.Parameter], dict[int, Units]]] = field(default_factory=list)
+
+
+class StepHooks:
+    """Carries out a plan at each step of one optimizer.
+
+    Groups, rates and frozen flags are read at every step, because loading a state dict replaces
+    the groups, and fine-tuning thaws layers and adds groups as it goes.
+    """
+
+    def __init__(self, plan: Plan, optimizer: Optimizer) -> None:
+        self._plan = plan
+        self._optimizer = optimizer
+        self._batch_skipped = False
+        self.stepped = False
+
+    def attach(self, undo: ExitStack) -> None:
+        """Install the hooks; closing `undo` removes them."""
+        if self._plan.gradients:
+            undo.enter_context(self._optimizer.register_step_pre_hook(self._before))
+        handle = undo.enter_context(self._optimizer.register_step_post_hook(self._after))
+        # First in line: later hooks may move the rate on, or average the weights.
+        hooks: Any = handle.hooks_dict_ref()
+        hooks.move_to_end(handle.id, last=False)
+
+    def _before(
+        self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        if is_inner_step(self._optimizer):
+            return None
+        # A closure clears and recomputes the gradients, so the penalty has to follow it.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": partial(self._evaluate, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._evaluate, args[1]), *args[2:]), kwargs
+        self._add_gradients()
+        return None
+
+    def _evaluate(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        groups = self._optimizer.param_groups
+        # This is how Lightning skips a batch.
+        if loss is None and all(p.grad is None for group in groups for p in group["params"]):
+            self._batch_skipped = True
+            return None
+        self._add_gradients()
+        # A line search needs the value that goes with the gradient; torch's others never read it.
+        searches = isinstance(self._optimizer, LBFGS) or not is_built_in(self._optimizer)
+        if not (searches and isinstance(loss, Tensor | float)):
+            return loss
+        with torch.no_grad():
+            extra = sum(
+                penalty.value(batch).item() * penalty.share(selected) * _direction(group)
+                for penalty, selected in self._plan.gradients
+                for group, batch in self._batches(selected)
+            )
+        return loss + extra
+
+    @torch.no_grad()
+    def _add_gradients(self) -> None:
+        # GradScaler leaves the unscaling to fused optimizers, and tells them the scale this way.
+        scale = getattr(self._optimizer, "grad_scale", None)
+        for penalty, selected in self._plan.gradients:
+            l1, l2 = penalty.coefficients
+            share = penalty.share(selected)
+            for group, batch in self._batches(selected):
+                factor = share * _direction(group)
+                _add_gradient(batch, l1 * factor, 2 * l2 * factor, scale)
+
+    @torch.no_grad()
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        self.stepped = True
+        skipped, self._batch_skipped = self._batch_skipped, False
+        if skipped or is_inner_step(self._optimizer):
+            return
+        for penalty, selected in self._plan.shrinks:
+            strength = penalty.coefficients[0] * penalty.share(selected)
+            # A fused optimizer is called even when GradScaler skips the step.
+            if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
+                strength = strength * (found_inf == 0)
+            for group, batch in self._batches(selected):
+                _shrink([local(weight) for weight in batch], group["lr"], strength)
+        for constraint, selected, layouts in self._plan.limits:
+            for _group, batch in self._batches(selected):
+                for weight in batch:
+                    constraint.project(weight, layouts[id(weight)])
+
+    def _batches(self, selected: Sequence[Tensor]) -> Iterator[tuple[Group, list[Tensor]]]:
+        """The trainable ones that this optimizer holds, in lists fit for one foreach call."""
+        wanted = set(map(id, selected))
+        for group in self._optimizer.param_groups:
+            alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+            for weight in group["params"]:
+                if id(weight) in wanted and weight.requires_grad:
+                    alike.setdefault((weight.device, weight.dtype), []).append(weight)
+            for (device, _), weights in alike.items():
+                for batch in _split(weights, _CPU_BATCH if device.type == "cpu" else _DEVICE_BATCH):
+                    yield group, batch
+
+
+def _direction(group: Group) -> int:
+    return -1 if group.get("maximize") else 1
+
+
+def _split(weights: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    start = size = 0
+    for end, weight in enumerate(weights, 1):
+        size += weight.numel()
+        if size >= limit or end == len(weights):
+            yield weights[start:end]
+            start, size = end, 0
+
+
+def _add_gradient(batch: list[Tensor], of_sign: float, of_weight: float, scale: Any) -> None:
+    """Add ``(of_sign * sign(w) + of_weight * w) * scale`` to each gradient."""
+    grads = [_gradient(weight) for weight in batch]
+    weights = [local(weight) for weight in batch]
+    if scale is not None:
+        if weights[0].dtype == torch.float16:
+            raise TrackstopError(
+                "A scaled penalty could overflow float16 gradients after GradScaler has checked "
+                "them. Keep the parameters in float32 and use torch.autocast."
+            )
+        scale = scale.to(weights[0].device, non_blocking=weights[0].is_cuda).reshape(())
+    if of_weight:
+        terms = weights if scale is None else torch._foreach_mul(weights, scale)
+        torch._foreach_add_(grads, terms, alpha=of_weight)
+    if of_sign:
+        signs = torch._foreach_sign(weights)
+        if scale is not None:
+            torch._foreach_mul_(signs, scale)
+        torch._foreach_add_(grads, signs, alpha=of_sign)
+
+
+def _gradient(weight: Any) -> Tensor:
+    """The local part of the gradient, laid out like the weight."""
+    grad = weight.grad
+    if grad is None:  # In the loss, the penalty would reach a weight that this batch did not use.
+        grad = weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+    elif grad.is_sparse:
+        raise TrackstopError(
+            f"A penalty cannot be added to the sparse gradient of a {tuple(weight.shape)} "
+            "parameter: leave it out with exclude=, or make its gradient dense."
+        )
+    elif is_sharded(grad) and grad.placements != weight.placements:
+        grad = weight.grad = grad.redistribute(placements=weight.placements)
+    return local(grad)
+
+
+def _shrink(weights: list[Tensor], rate: float | Tensor, strength: float | Tensor) -> None:
+    """Move each weight ``rate * strength`` towards zero, but not past it."""
+    if isinstance(rate, Tensor) or isinstance(strength, Tensor):
+        # Reading these as numbers would make the host wait for the device.
+        device = weights[0].device
+        rate, strength = (
+            each.to(device, non_blocking=device.type == "cuda").reshape(())
+            if isinstance(each, Tensor)
+            else each
+            for each in (rate, strength)
+        )
+        reach = rate * strength
+        moves = [weight.clamp(-reach, reach) for weight in weights]  # type: ignore[arg-type]
+    else:
+        moves = list(torch._foreach_clamp_max(weights, rate * strength))
+        torch._foreach_clamp_min_(moves, -rate * strength)
+    torch._foreach_sub_(weights, moves)

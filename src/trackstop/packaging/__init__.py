@@ -1,0 +1,1 @@
+"""Turning a model and a checkpoint into a verified package that loads without the source."""

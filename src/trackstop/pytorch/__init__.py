@@ -1,1 +1,0 @@
-"""The torch side: snapshots, checkpoints, rates, regularizers, packaging and ranks."""

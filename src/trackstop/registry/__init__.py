@@ -1,0 +1,1 @@
+"""Moving a registered model's aliases: promote, roll back, and their history."""

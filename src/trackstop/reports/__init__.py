@@ -1,0 +1,1 @@
+"""Showing runs: the comparison, figures, links into the UI, and `trackstop replay`."""

@@ -1,0 +1,67 @@
+"""The settings of rules, schedulers and optimizers, as params."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim import Optimizer
+
+from trackstop.controllers.decay import Schedule
+from trackstop.controllers.stopping import AllOf
+from trackstop.optim import schedulers
+
+Settings = dict[str, Any]
+
+# For each optimizer, its settings when a run began and when it ended.
+_journeys: WeakKeyDictionary[Optimizer, tuple[Settings, Settings]] = WeakKeyDictionary()
+
+
+def described(option: str, items: Sequence[object]) -> Settings:
+    """`stop` names the first item and `stop.patience` is its setting; the next is `stop.1`."""
+    params: Settings = {}
+    for index, item in enumerate(items):
+        key = f"{option}.{index}" if index else option
+        settings: Mapping[str, Any] = {}
+        if isinstance(item, Schedule):
+            settings = {"every": item.every, **schedulers.settings_of(item.scheduler)}
+            item = item.scheduler
+        elif isinstance(item, AllOf):
+            settings = described("rule", item.rules)
+        elif isinstance(item, Optimizer):
+            settings = as_chosen(item)
+        elif dataclasses.is_dataclass(item):
+            settings = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        params[key] = type(item).__name__
+        params |= {f"{key}.{name}": value for name, value in settings.items() if value is not None}
+    return params
+
+
+def as_chosen(optimizer: Optimizer) -> Settings:
+    """An optimizer's settings, without what an earlier run in this process has made of them."""
+    now = _settings(optimizer)
+    began, ended = _journeys.get(optimizer, (now, now))
+    return began if now == ended else now
+
+
+def note_journey(optimizer: Optimizer, began: Settings) -> None:
+    """At the end of a run: so that a notebook's cell has the same params when it is run again."""
+    _journeys[optimizer] = began, _settings(optimizer)
+
+
+def _settings(optimizer: Optimizer) -> Settings:
+    """The first group's, and where a later one differs, `group1.lr` and the like."""
+    settings: Settings = {}
+    for index, group in enumerate(optimizer.param_groups):
+        for name in optimizer.defaults:
+            value = _plain(group.get(f"initial_{name}", group.get(name)))
+            if index == 0 or value != settings[name]:
+                settings[f"group{index}.{name}" if index else name] = value
+    return settings
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return f"{value.item():.7g}" if value.numel() == 1 else value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value

@@ -1,0 +1,1 @@
+"""Getting journals to MLflow: the client in the training process, and the `worker` process."""

@@ -1,1 +1,0 @@
-"""Starting a shipper process and waiting for it. Nothing here imports MLflow."""

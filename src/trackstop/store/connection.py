@@ -1,0 +1,154 @@
+"""Opening an MLflow store without touching MLflow's global state."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import mlflow
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import TEMPORARILY_UNAVAILABLE
+from mlflow.store.entities import PagedList
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from trackstop.errors import TrackstopError
+from trackstop.store.failures import brief
+from trackstop.store.uris import redact, resolve_uri, sqlite_file, sqlite_uri
+from trackstop.system.shell import shell_command
+
+T = TypeVar("T")
+
+_DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)[+:]")
+
+
+def connect(
+    tracking_uri: str | os.PathLike[str] | None = None, *, create: bool = False
+) -> MlflowClient:
+    """Return a client for the given, configured or default store.
+
+    Args:
+        tracking_uri: The store; None for the one that MLflow would use.
+        create: Whether a missing SQLite database is created rather than reported.
+    """
+    uri = resolve_uri(tracking_uri)
+    file = sqlite_file(uri)
+    if file is not None and not _is_built(file):
+        if not create:
+            raise TrackstopError(
+                f"There is no MLflow store at {file}. Work in the folder where you trained, or "
+                "name the store with tracking_uri, --tracking-uri or MLFLOW_TRACKING_URI."
+            )
+        _build(file)
+    try:
+        if _DATABASE.match(uri):
+            _examine(uri)
+        return MlflowClient(uri)
+    except (MlflowException, ImportError) as error:
+        if advice := _advice(uri, error):
+            raise TrackstopError(advice) from None
+        raise
+
+
+def every(search: Callable[..., PagedList[T]], **query: Any) -> Iterator[T]:
+    """Yield the results of an MLflow search across all of its pages."""
+    token = None
+    while True:
+        page = search(**query, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _is_built(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
+
+
+def _examine(uri: str) -> None:
+    """Look at a database before MLflow does.
+
+    MLflow would retry a wrong password for minutes. It would also migrate an older store unasked,
+    which no kill may interrupt and which locks the older clients out.
+    """
+    import sqlalchemy
+    from mlflow.store.db.utils import _all_tables_exist, create_sqlalchemy_engine
+    from mlflow.store.tracking import sqlalchemy_store  # noqa: F401 - declares the tables.
+
+    try:
+        engine = create_sqlalchemy_engine(uri)
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise MlflowException("It is an unsupported URI.") from None
+    try:
+        other = sqlalchemy.inspect(engine).has_table("runs") and not _all_tables_exist(engine)
+    except sqlalchemy.exc.DBAPIError as error:
+        raise MlflowException(brief(error.orig or error, uri), TEMPORARILY_UNAVAILABLE) from None
+    finally:
+        engine.dispose()
+    if other:
+        raise MlflowException("Its database schema lacks tables.")
+
+
+def _build(file: Path) -> None:
+    """Create the schema under another name: MLflow's own creation survives no race or kill."""
+    import sqlalchemy
+    from mlflow.store.db.utils import _initialize_tables
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f"{file.name}.draft")
+    lock = file.with_name(f"{file.name}.lock")
+    with FileLock(lock):
+        if not _is_built(file):
+            for stale in (draft, draft.with_name(f"{draft.name}-journal")):
+                stale.unlink(missing_ok=True)
+            # In memory, the hundreds of schema changes cost no disk syncs.
+            with closing(sqlite3.connect(":memory:")) as memory:
+                engine = sqlalchemy.create_engine(
+                    "sqlite://", creator=lambda: memory, poolclass=sqlalchemy.StaticPool
+                )
+                _initialize_tables(engine)
+                with closing(sqlite3.connect(draft)) as disk:
+                    memory.backup(disk)
+            # Opening a store adds the default experiment, which is a race too.
+            SqlAlchemyStore(sqlite_uri(draft), "./mlruns").engine.dispose()
+            draft.replace(file)
+    # Whoever still waits on the lock, or takes a new one, finds the store built.
+    try:
+        lock.unlink(missing_ok=True)
+    except PermissionError:  # On Windows, while another process has it open.
+        return
+
+
+def _advice(uri: str, error: Exception) -> str | None:
+    where, text = redact(uri), str(error)
+    if isinstance(error, ImportError):
+        return f"The store {where} needs a driver that is not installed ({text}): install it."
+    if "database schema" in text:
+        return (
+            f"The store {where} was made by another version of MLflow than the installed "
+            f"{mlflow.__version__}. If it is older, back it up and run "
+            f"`{shell_command('mlflow', 'db', 'upgrade', where)}`; if it is newer, run "
+            "`pip install --upgrade mlflow`."
+        )
+    if "not a database" in text:
+        return f"The store {where} is not a database: name another, or move that file away."
+    if "MLFLOW_ALLOW_FILE_STORE" in text:
+        source = Path(local_file_uri_to_path(uri))
+        target = sqlite_uri(source.with_name("mlflow.db"))
+        convert = ["mlflow", "migrate-filestore", "--source", str(source), "--target", target]
+        move = shell_command("trackstop", "sync", "--tracking-uri", target)
+        return (
+            f"{where} is an old MLflow file store, which MLflow refuses by default. Convert it "
+            f"with `{shell_command(*convert)}`, set MLFLOW_TRACKING_URI to that target, and move "
+            f"waiting runs there with `{move}`. Or keep it, and set MLFLOW_ALLOW_FILE_STORE=true."
+        )
+    if "unsupported URI" in text:
+        return (
+            f"MLflow does not support the tracking URI {where}. Use http(s)://host:port, "
+            "sqlite:///file or another database URI."
+        )
+    return None

@@ -1,0 +1,108 @@
+"""What a failed request means: try again, set the record aside, or tell the user."""
+
+import os
+import re
+from urllib.parse import unquote
+
+from trackstop.errors import TrackstopError
+from trackstop.store.uris import redact
+
+_DENIED = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED", 401, 403)
+_REFUSED = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST", 400, 413, 422)
+_GONE = re.compile(r"must be in the 'active' state|\bis deleted\b")
+# What databases, object stores and gateways say; MLflow drops the status of a JSON answer.
+_DENIAL = re.compile(
+    r"(?i)authentication failed|no password supplied|access denied for user"
+    r"|^INTERNAL_ERROR: (Response: .*)?\b(unauthori[sz]ed|unauthenticated|forbidden)\b"
+)
+_STORAGE_DENIAL = re.compile(
+    r"Unable to locate credentials|\((AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch)\)"
+)
+# MLflow answers BAD_REQUEST for any fault of its database, such as a full pool or a failover.
+# Only SQLAlchemy's DataError, whose code is 9h9h, is the fault of what was sent.
+_DATABASE_FAULT = re.compile(r"sqlalche\.me/e/\w+/(?!9h9h)")
+_SECRET_VARIABLE = re.compile(r"(?i)PASSWORD|TOKEN|SECRET|ACCESS_KEY|CONNECTION_STRING")
+
+
+def code(error: BaseException) -> str | int | None:
+    """The HTTP status of a failure where it is known, else MLflow's name for it."""
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return int(status)
+    if match := re.search(r"failed with error code (\d{3}) != 200", str(error)):
+        return int(match[1])
+    return getattr(error, "error_code", None)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the server will never take what was sent, though it would take other things."""
+    text = str(error)
+    return code(error) in _REFUSED and not (_GONE.search(text) or _DATABASE_FAULT.search(text))
+
+
+def is_gone(error: BaseException) -> bool:
+    """Whether the run, or something else that was there, has been deleted."""
+    return code(error) == "RESOURCE_DOES_NOT_EXIST" or bool(_GONE.search(str(error)))
+
+
+def diagnose(error: BaseException, uri: str) -> tuple[bool, str]:
+    """Return whether only the user can put this right, and a sentence free of credentials."""
+    if advice := _advice(error, uri):
+        return True, advice
+    return False, f"Cannot deliver to {redact(uri)}: {brief(error, uri)}."
+
+
+def _advice(error: BaseException, uri: str) -> str | None:
+    where, said, text = redact(uri), brief(error, uri), str(error)
+    if isinstance(error, TrackstopError):
+        return redact(text)
+    if isinstance(error, ModuleNotFoundError):
+        return f"Delivery needs a package that is not installed ({said}): install it."
+    if isinstance(error, PermissionError):
+        return f"Delivery is not permitted to use a file ({said}): get access to it."
+    if _STORAGE_DENIAL.search(text):
+        return (
+            f"The artifact store of {where} rejected the upload ({said}). Set AWS_ACCESS_KEY_ID "
+            "and AWS_SECRET_ACCESS_KEY, and MLFLOW_S3_ENDPOINT_URL if it is not Amazon's."
+        )
+    if code(error) in _DENIED or _DENIAL.search(text):
+        login = (
+            "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+            if uri.startswith("http")
+            else "Set MLFLOW_TRACKING_URI to the store's URI with its login"
+        )
+        return (
+            f"{where} rejected the credentials: the user name, password or token is missing, "
+            f"wrong or not permitted to write. {login}."
+        )
+    if text.startswith("Invalid url"):
+        return f"{where} is not a valid URL. Deliver with `trackstop sync --tracking-uri URL`."
+    if code(error) == 413:
+        return (
+            f"{where} refused an upload as too large (HTTP status 413). Raise the limit of the "
+            "proxy in front of it, such as nginx's client_max_body_size."
+        )
+    if is_gone(error) or is_refusal(error):
+        return f"{where} refused the run: {said}."
+    return None
+
+
+def brief(error: BaseException, uri: str = "") -> str:
+    """The gist of an error, without the layers that requests and urllib3 wrap around it."""
+    text = str(error)
+    if match := re.search(r"(?:too many|error code) (429|5\d\d) (?:error responses|!=)", text):
+        return f"it answers with HTTP status {match[1]}"
+    if match := re.search(r"(?i)connection refused|(read|connection) timed out", text):
+        return match[0].lower()
+    return " ".join(scrub(text, uri).split())[:300].rstrip(".") or type(error).__name__
+
+
+def scrub(text: str, uri: str) -> str:
+    """Remove the credentials of `uri` and of the environment from `text`."""
+    secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    if match := re.search(r"://[^/:@]*:(.*)@", uri):
+        secrets += [match[1], unquote(match[1])]
+    text = redact(text)
+    for secret in secrets:
+        if len(secret) > 5:  # Shorter values are switches such as "false".
+            text = text.replace(secret, "***")
+    return text

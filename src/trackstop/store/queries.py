@@ -1,0 +1,110 @@
+"""What comparing, promoting and the UI share when they question a store."""
+
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
+
+from mlflow import MlflowClient
+from mlflow.entities import Experiment
+from mlflow.exceptions import MlflowException
+
+from trackstop.controllers.comparison import Mode
+from trackstop.errors import TrackstopError
+from trackstop.store import names
+from trackstop.store.connection import every
+from trackstop.store.uris import redact
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a best value measures. Values are only ever compared on the same basis."""
+
+    monitor: str
+    mode: Mode
+    dataset: str | None
+
+    @classmethod
+    def of(cls, tags: Mapping[str, str]) -> "Basis | None":
+        """The basis of a run or model version; None if trackstop did not make it."""
+        if names.MONITOR not in tags or tags.get(names.MODE) not in ("min", "max"):
+            return None
+        return cls(tags[names.MONITOR], cast(Mode, tags[names.MODE]), tags.get(names.DATASET))
+
+    def order(self, value: float | None) -> float:
+        """A sort key that puts the best value first and a missing one last."""
+        if value is None:
+            return math.inf
+        return value if self.mode == "min" else -value
+
+    def __str__(self) -> str:
+        label = "" if self.dataset is None else f" on {self.dataset!r}"
+        return f"{self.monitor} ({self.mode}){label}"
+
+
+def finite(stored: str | float | None) -> float | None:
+    """The number in a tag or metric; None if it is absent, not a number or not finite."""
+    try:
+        value = math.nan if stored is None else float(stored)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def matching(field: str, text: str) -> str:
+    """A filter that finds `text` in `field`, whatever it contains.
+
+    MLflow's filters have no escapes, so a character that no quoting can hold becomes a wildcard,
+    and the caller has to expect near matches too.
+
+    >>> print(matching("name", "Ann's"))
+    name = "Ann's"
+    """
+    for quote in "'\"":
+        if quote not in text and "\\" not in text:
+            return f"{field} = {quote}{text}{quote}"
+    pattern = re.sub(r"['\\]", "_", text)
+    return f"{field} LIKE '{pattern}'"
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Report MLflow's failures as TrackstopError, without the store's credentials."""
+    try:
+        yield
+    except MlflowException as error:
+        raise TrackstopError(f"The request to MLflow failed: {redact(error.message)}") from None
+
+
+def choose_experiment(client: MlflowClient, name: str | None) -> Experiment | None:
+    """The experiment called `name`; without a name, that of trackstop's newest run, if any."""
+    if name is None:
+        ours = f"tags.`{names.MONITOR}` LIKE '%'"
+        runs = client.search_runs(experiment_ids(client), ours, max_results=1)
+        return client.get_experiment(runs[0].info.experiment_id) if runs else None
+    names.require_experiment_name(name)
+    experiment: Experiment | None = client.get_experiment_by_name(name)
+    if experiment is None or experiment.lifecycle_stage != "active":
+        known = ", ".join(repr(each.name) for each in client.search_experiments(max_results=10))
+        problem = "There is no" if experiment is None else "Someone has deleted the"
+        where = redact(client.tracking_uri)
+        raise TrackstopError(f"{problem} experiment {name!r} in {where}. Name one of: {known}.")
+    return experiment
+
+
+def experiment_ids(client: MlflowClient) -> list[str]:
+    """The ids of all active experiments."""
+    return [each.experiment_id for each in every(client.search_experiments)]
+
+
+def read_points(client: MlflowClient, run_id: str, key: str) -> dict[int, float]:
+    """A metric's values in order of step. Of two points at one step, the later one holds."""
+    points = sorted(client.get_metric_history(run_id, key), key=lambda p: (p.step, p.timestamp))
+    # SQL stores keep infinity as the largest float.
+    return {
+        p.step: p.value * math.inf if abs(p.value) == sys.float_info.max else p.value
+        for p in points
+    }

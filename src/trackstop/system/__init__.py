@@ -1,0 +1,1 @@
+"""What differs between operating systems: atomic files, thread priority and shell quoting."""

@@ -1,1 +1,0 @@
-"""The MLflow side: delivery, the registry, comparison and the UI. Nothing here needs torch."""

@@ -78,7 +78,7 @@ def stalls(megabytes, tensors, device="cpu", repeats=9):
     before = resident()
     with ts.track(model, **OFFLINE) as run:
         check = settled(lambda: run.check(val_loss=next(better)), device)
-        written = run._training.trainee.flush
+        written = run._lifecycle.loop.checkpoints.flush
         time.sleep(megabytes / 200)  # The first epoch.
         first = seconds(check)
         turns = [
@@ -108,7 +108,7 @@ def resume_stalls(megabytes, tensors):
     with ts.track(model, optimizer, resume="key", **OFFLINE) as run:
         epochs = run.epochs(100)
         next(epochs), next(epochs)
-        ours = median_seconds(lambda: next(epochs), 5, run._training.trainee.flush)
+        ours = median_seconds(lambda: next(epochs), 5, run._lifecycle.loop.checkpoints.flush)
     report(
         f"{megabytes:,} MB in {tensors:,} tensors with Adam, resume state", ours, torch_save=theirs
     )

@@ -35,10 +35,9 @@ def _work_at_home(home, monkeypatch):
 def _leave_no_delivery_behind():
     """A run that a test has left stalled would go on trying, and warn during a later test."""
     yield
-    if process := sys.modules.get("trackstop.shipper.client"):
-        for shipper in list(process._shippers.values()):
-            for shipment in list(shipper.open.values()):
-                process.withdraw(shipment.folder)
+    if processes := sys.modules.get("trackstop.shipper.processes"):
+        for shipment in processes.underway():
+            processes.withdraw(shipment.folder)
 
 
 @pytest.fixture(scope="session")

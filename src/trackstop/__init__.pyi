@@ -11,6 +11,7 @@ from .controllers.decay import Schedule as Schedule
 from .controllers.protocol import Observation as Observation
 from .controllers.protocol import StopRule as StopRule
 from .controllers.prune import Prune as Prune
+from .controllers.replay import Replay as Replay
 from .controllers.replay import replay as replay
 from .controllers.stopping import AllOf as AllOf
 from .controllers.stopping import EarlyStopping as EarlyStopping
@@ -26,9 +27,12 @@ from .optim.regularizers import Dropout as Dropout
 from .optim.regularizers import ElasticNet as ElasticNet
 from .optim.regularizers import MaxNorm as MaxNorm
 from .packaging.options import Register as Register
+from .registry.promote import Promotion as Promotion
 from .registry.promote import promote as promote
 from .registry.promote import rollback as rollback
 from .reports.compare import compare as compare
+from .run.progress import RunState as RunState
 from .run.run import Run as Run
 from .run.track import track as track
+from .shipper.sync import Synced as Synced
 from .shipper.sync import sync as sync

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 
@@ -40,6 +40,15 @@ class EarlyStopping:
         best_score: The negated loss of the checkpoint; None before there is one.
         val_loss_min: That loss.
         early_stop: Whether to leave the loop.
+
+    Example:
+        >>> import os, torch
+        >>> stopper = EarlyStopping(patience=1, path=os.devnull)
+        >>> for val_loss in (0.5, 0.6):
+        ...     stopper(val_loss, torch.nn.Linear(2, 1))
+        EarlyStopping counter: 1 out of 1
+        >>> stopper.early_stop
+        True
     """
 
     def __init__(
@@ -63,26 +72,30 @@ class EarlyStopping:
         self.early_stop = self._called = False
 
     def __call__(
-        self, val_loss: Any, model: torch.nn.Module, path: str | os.PathLike[str] | None = None
+        self,
+        val_loss: SupportsFloat,
+        model: torch.nn.Module,
+        path: str | os.PathLike[str] | None = None,
     ) -> None:
         """Judge one loss. An improvement is in ``path/checkpoint.pth`` when the call returns."""
         loss = float(scalar("val_loss", val_loss))
         judge = partial(self._judge, loss, model, path)
         if self.run is None:
-            self.early_stop |= any(isinstance(event, Stopped) for event in judge({}))
+            stopped = any(isinstance(event, Stopped) for event in judge({}))
         else:
-            self.early_stop |= self.run._check_judged(loss, judge).should_stop
+            stopped = self.run._check_classic(loss, judge).should_stop
+        self.early_stop = self.early_stop or stopped
 
     def _judge(
         self,
         loss: float,
         model: torch.nn.Module,
         path: str | os.PathLike[str] | None,
-        memo: dict[str, Any],
+        saved: dict[str, Any],
     ) -> Sequence[Event]:
         # The attributes are the state, because scripts reset and restore them.
         if not self._called:  # A resumed run has them.
-            vars(self).update(memo)
+            vars(self).update(saved)
         self._called = True
         rule = stopping.EarlyStopping(max(self.patience, 1), min_delta=self.delta)
         anchor = None if self.best_score is None else -float(self.best_score)
@@ -94,11 +107,14 @@ class EarlyStopping:
             self.save_checkpoint(loss, model, path)
             self.best_score = -loss
         self.counter = counter
-        memo.update(counter=counter, best_score=self.best_score, val_loss_min=self.val_loss_min)
+        saved.update(counter=counter, best_score=self.best_score, val_loss_min=self.val_loss_min)
         return events
 
     def save_checkpoint(
-        self, val_loss: Any, model: torch.nn.Module, path: str | os.PathLike[str] | None = None
+        self,
+        val_loss: SupportsFloat,
+        model: torch.nn.Module,
+        path: str | os.PathLike[str] | None = None,
     ) -> None:
         """Write the model's state dict atomically, as `torch.load` reads it."""
         loss = float(scalar("val_loss", val_loss))

@@ -1,4 +1,16 @@
-"""What happens in a run, as listeners receive it. `index` counts checks from 0."""
+"""What happens in a run, as listeners receive it, and the `Result` that it ends with.
+
+In every event, `index` counts checks from 0.
+
+Example:
+    >>> def report(event):
+    ...     if isinstance(event, Improved):
+    ...         print(f"New best at epoch {event.epoch}: {event.value}")
+    >>> report(Improved(index=4, epoch=4, value=0.31, previous=0.35))
+    New best at epoch 4: 0.31
+
+Pass such a function to `track` as ``listeners=report``.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +34,10 @@ class Result:
         synced: Whether MLflow has everything. If not, ``trackstop sync`` delivers the rest.
         tracking_uri: The store that holds the run, without credentials.
         note: How the model was packaged if not as pt2, or why it was not registered.
+
+    Example:
+        >>> print(run.result.best_epoch, run.result.model_uri)  # doctest: +SKIP
+        12 models:/digits-mlp/3
     """
 
     reason: str

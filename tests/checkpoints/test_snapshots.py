@@ -13,10 +13,14 @@ from support.scripted import assert_same, python, small_model, stamp, weights_at
 from torch import nn
 
 import trackstop as ts
-from trackstop.checkpoints import files as saves
 from trackstop.checkpoints import statefile
+from trackstop.checkpoints.files import Checkpoint, list_checkpoints, newest
+from trackstop.checkpoints.retention import Retention
 from trackstop.checkpoints.snapshot import Snapshot
-from trackstop.checkpoints.writer import Keeper
+from trackstop.checkpoints.writer import CheckpointWriter
+from trackstop.journal.folder import RunFolder
+from trackstop.journal.history import History
+from trackstop.run.recorder import Recorder
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -81,7 +85,8 @@ def test_buffers_are_reused_and_tied_weights_copied_once():
 @given(st.lists(st.sampled_from(["best", "state", "write"]), max_size=25))
 def test_on_a_slow_disk_nothing_waits_and_the_latest_state_keeps_its_best(tmp_path_factory, moves):
     folder, turns, write = tmp_path_factory.mktemp("run"), threading.Semaphore(0), statefile.write
-    keeper, weight = Keeper(folder, serial=0), torch.zeros(())
+    recorder = Recorder(RunFolder(folder), History())
+    writer, weight = CheckpointWriter(Retention(folder, recorder).update), torch.zeros(())
     best = state = best_of_state = None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(statefile, "write", lambda *args: turns.acquire() and write(*args))
@@ -90,21 +95,25 @@ def test_on_a_slow_disk_nothing_waits_and_the_latest_state_keeps_its_best(tmp_pa
             if move == "write":
                 turns.release()
                 continue
-            keeper.keep(move, {"w": weight}, {})
+            about = {"index": number, "epoch": number, "value": 0.0, "metrics": {}}
+            writer.submit(Checkpoint.at(folder, move, number), {"w": weight}, about)
             best = number if move == "best" else best
             state, best_of_state = (number, best) if move == "state" else (state, best_of_state)
         turns.release(10)
-        keeper.flush()
+        writer.flush()
 
     def stored(save):
         return save and statefile.read(save.file())["w"].item()
 
-    newest = saves.newest(folder, "state")
-    assert (stored(saves.newest(folder, "best")), stored(newest)) == (best, state)
-    assert newest is None or stored(saves.newest(folder, "best", before=newest)) == best_of_state
-    assert len(saves.saves(folder)) <= 3
-    assert len(keeper._pools["best"]) <= 2 + ("state" in moves)
-    keeper.close()
+    last = newest(folder, "state")
+    assert (stored(newest(folder, "best")), stored(last)) == (best, state)
+    assert last is None or stored(newest(folder, "best", before=last)) == best_of_state
+    assert len(list_checkpoints(folder)) <= 3
+    on_disk = {each.path.name for each in list_checkpoints(folder)}
+    assert History.of(folder / "journal.jsonl").files.keys() == on_disk
+    assert len(writer._snapshots["best"]) <= 2 + ("state" in moves)
+    writer.close()
+    recorder.close()
 
 
 def test_a_process_exits_cleanly_right_after_a_large_run(tmp_path):
@@ -136,7 +145,7 @@ def test_a_gpu_snapshot_is_not_torn_by_later_steps(tmp_path, monkeypatch, headro
 
 @cuda
 def test_logging_a_cuda_tensor_does_not_synchronise(tmp_path):
-    from trackstop.journal import records
+    from trackstop.journal.file import read_records
 
     total = torch.zeros((), device="cuda")
     with ts.track(small_model().cuda(), offline=True, directory=tmp_path) as run:
@@ -147,7 +156,9 @@ def test_logging_a_cuda_tensor_does_not_synchronise(tmp_path):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     (journal,) = tmp_path.glob("*/journal.jsonl")
-    points = [point for record, _ in records.read(journal) for point in record.get("points", [])]
+    points = [
+        point for record, _ in read_records(journal) for point in getattr(record, "points", [])
+    ]
     assert [value for *_, value in points] == list(range(1, 5001))
 
 

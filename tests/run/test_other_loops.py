@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trackstop as ts
+from trackstop.shipper.processes import underway
 
 X = torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
 
@@ -134,7 +135,7 @@ def test_a_hopeless_run_is_pruned_once_its_siblings_arrive(client, name):
     for number in range(8):
         play([1 / (1 + epoch) + number / 100 for epoch in range(30)], experiment=name)
     with ts.track(small_model(), experiment=name, stop=ts.Prune(), register=name) as run:
-        wait_for(lambda: run._training.logbook._shipments[0].siblings)
+        wait_for(lambda: any(shipment.siblings for shipment in underway()))
         epochs = [run.check(val_loss=5.0) for _ in run.epochs(30)]
     assert (run.result.reason, run.result.version) == ("pruned", None)
     assert len(epochs) < 15

@@ -9,7 +9,7 @@ from support.delivered import assert_whole, folder_in, is_caught_up, shippers, t
 from support.servers import wait_for
 
 import trackstop as ts
-from trackstop.shipper.client import withdraw
+from trackstop.shipper.processes import withdraw
 from trackstop.store import failures
 from trackstop.store.uris import redact
 

@@ -27,6 +27,7 @@ from support.servers import wait_for
 
 import trackstop as ts
 from trackstop.journal import records
+from trackstop.journal.file import read_records
 from trackstop.journal.folder import folders_with_journals
 from trackstop.store.connection import connect
 
@@ -254,7 +255,7 @@ def test_twenty_kills_during_saves_leave_whole_weights_and_every_check(remote, n
             lines = itertools.takewhile(lambda line: line != "dead\n", run.stdout)
             returned = list(lines).count("checked\n")
             folder = folder_in(directory)
-            checks = [r for r, _ in records.read(folder.journal) if r["kind"] == "check"]
+            checks = [r for r, _ in read_records(folder.journal) if isinstance(r, records.Check)]
             assert len(checks) - returned in (0, 1)
             files = list(folder.path.glob("best-*/best.safetensors"))
             assert files

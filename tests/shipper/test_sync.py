@@ -14,7 +14,7 @@ from support.servers import wait_for
 import trackstop as ts
 from trackstop.cli import main
 from trackstop.journal.folder import folders_with_journals
-from trackstop.shipper.client import withdraw
+from trackstop.shipper.processes import withdraw
 
 
 def cli(*arguments, code=0):

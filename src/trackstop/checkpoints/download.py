@@ -8,7 +8,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from trackstop.checkpoints import files as saves
+from trackstop.checkpoints.files import Checkpoint
 from trackstop.errors import TrackstopError
 from trackstop.store import names
 from trackstop.store.connection import connect
@@ -18,40 +18,40 @@ from trackstop.store.uris import redact
 
 def download_weights(
     source: str, folder: Path, tracking_uri: str | os.PathLike[str] | None
-) -> saves.Save:
+) -> Checkpoint:
     """Download the best weights behind a run id, a ``runs:/`` URI or a ``models:/`` URI."""
     if not re.match(r"(runs|models):/|\w+$", source):
         raise TrackstopError(f"{source!r} is no file, run id or models:/ URI: pass one of these.")
     client = connect(tracking_uri)
     try:
         run_id, tags = _resolve(client, source)
-        save = download_from_run(client, run_id, folder)
+        checkpoint = download_from_run(client, run_id, folder)
     except MlflowException as error:
         raise TrackstopError(
             f"Cannot load {source} from {redact(client.tracking_uri)}: "
             f"{brief(error, client.tracking_uri)}. Check the name and the store."
         ) from None
-    stored = repr(saves.header(save.files()[0])["about"]["value"])
+    stored = repr(checkpoint.best().value)
     if tags.get(names.BEST_VALUE, stored) != stored:
         raise TrackstopError(
             f"The run of {source} was trained on and now holds other weights. Load those by the "
             f"run id {run_id}, or load this version with mlflow.pyfunc.load_model."
         )
-    return save
+    return checkpoint
 
 
-def download_from_run(client: MlflowClient, run_id: str, folder: Path) -> saves.Save:
+def download_from_run(client: MlflowClient, run_id: str, folder: Path) -> Checkpoint:
     """Download a run's best weights to a new folder inside `folder`."""
     place = posixpath.dirname(names.CHECKPOINT)
-    save = saves.Save("best", 0, folder / place)
+    checkpoint = Checkpoint("best", 0, folder / place)
     if client.list_artifacts(run_id, place):
         client.download_artifacts(run_id, place, str(folder))
-    if not save.files():
+    if not checkpoint.files():
         raise TrackstopError(
             f"The run {run_id} has no best weights in MLflow: it has not ended, has not been "
             "delivered (run `trackstop sync`), had no finite check, or is not trackstop's."
         )
-    return save
+    return checkpoint
 
 
 def _resolve(client: MlflowClient, source: str) -> tuple[str, dict[str, str]]:

@@ -1,18 +1,29 @@
 """The state of what is saved beside the model: optimizers, and the objects of `state=`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from trackstop.checkpoints.statefile import Shard
-from trackstop.checkpoints.weights import like, put_weights, weights_of
+from trackstop.checkpoints.weights import laid_out_like, put_weights, weights_of
 from trackstop.errors import TrackstopError, require
 
 
-def extra_state(extras: Mapping[str, Any]) -> dict[str, Any]:
+class Stateful(Protocol):
+    """An object whose state can be saved, such as a module, a scheduler or a `GradScaler`."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+Extra = Stateful | torch.Generator | np.random.Generator | np.random.RandomState
+"""One object of `state=`."""
+
+
+def extra_state(extras: Mapping[str, Extra]) -> dict[str, Any]:
     """The state of each object of `state=`."""
     state: dict[str, Any] = {}
     for name, extra in extras.items():
@@ -30,7 +41,7 @@ def extra_state(extras: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
-def load_extras(extras: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+def load_extras(extras: Mapping[str, Extra], state: Mapping[str, Any]) -> None:
     """Undo `extra_state`."""
     if state.keys() != extras.keys():
         raise TrackstopError(
@@ -76,7 +87,7 @@ def load_optimizer(
     for index, slots in state["state"].items():
         for name, value in slots.items():
             if isinstance(value, Shard):
-                slots[name] = like(value, trained[index])
+                slots[name] = laid_out_like(value, trained[index])
     # Schedulers and captured graphs hold on to a tensor rate, which loading would replace.
     rates = [group["lr"] for group in groups]
     optimizer.load_state_dict(state)

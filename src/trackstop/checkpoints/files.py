@@ -1,6 +1,6 @@
-"""Saved tensors in a run's folder: which saves are whole, and which may go.
+"""Checkpoints as they lie in a run's folder. The shipper reads them too, so this needs no torch.
 
-A save is a folder `<kind>-<serial>` with one safetensors file, or one for each rank. Serials
+A checkpoint is a folder `<kind>-<serial>` with one safetensors file, or one for each rank. Serials
 rise across both kinds, and a state belongs with the latest best before it.
 """
 
@@ -9,33 +9,50 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypedDict
 
 from safetensors import safe_open
 
+from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
-from trackstop.journal.records import require_format
+from trackstop.journal.checksum import checksum
+from trackstop.journal.records import FileReady, require_format
 
 Kind = Literal["best", "state"]
 METADATA_KEY = "trackstop"
 
 
+class Header(TypedDict):
+    """What trackstop writes beside a file's tensors.
+
+    Attributes:
+        about: For best weights, the fields of their `Best`.
+        tree: The structure of the state; see `statefile.pack`.
+    """
+
+    format: int
+    about: dict[str, Any]
+    tree: object
+
+
 @dataclass(frozen=True)
-class Save:
-    """One save, whole or not."""
+class Checkpoint:
+    """The best weights or a resume state on disk, whole or not."""
 
     kind: Kind
     serial: int
     path: Path
 
     @classmethod
-    def at(cls, folder: Path, kind: Kind, serial: int) -> "Save":
-        """The save with this serial in a run's folder."""
+    def at(cls, folder: Path, kind: Kind, serial: int) -> Self:
+        """The checkpoint with this serial in a run's folder."""
         return cls(kind, serial, folder / f"{kind}-{serial}")
 
     def file(self, part: int = 0, parts: int = 1) -> Path:
         """Where one of its `parts` files goes."""
-        return self.path / f"{self.kind}{f'.{part}-of-{parts}' * (parts > 1)}.safetensors"
+        if parts == 1:
+            return self.path / f"{self.kind}.safetensors"
+        return self.path / f"{self.kind}.{part}-of-{parts}.safetensors"
 
     def files(self) -> list[Path]:
         """Its files in order if it is whole, else nothing."""
@@ -43,56 +60,49 @@ class Save:
             return [self.file()]
         try:
             count = len(list(self.path.glob(f"{self.kind}.*-of-*.safetensors")))
-        except FileNotFoundError:  # Another rank has just removed it.
+        except FileNotFoundError:  # It has just been removed.
             return []
         files = [self.file(part, count) for part in range(count)]
         return files if all(file.exists() for file in files) else []
+
+    def best(self) -> Best:
+        """The check that these best weights belong to."""
+        return Best(**read_header(self.files()[0])["about"])
+
+    def announcement(self) -> FileReady:
+        """The record that says that it is whole. This reads all of it, for the checksum."""
+        best = self.best() if self.kind == "best" else None
+        return FileReady(self.kind, self.path.name, checksum(self.path), best)
 
     def remove(self) -> None:
         """Delete it."""
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def saves(folder: Path) -> list[Save]:
-    """Every save in a run's folder, newest first."""
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Every checkpoint in a run's folder, newest first."""
     found = []
     for path in folder.iterdir():
         if match := re.fullmatch(r"(best|state)-(\d+)", path.name):
-            found.append(Save("best" if match[1] == "best" else "state", int(match[2]), path))
-    return sorted(found, key=lambda save: -save.serial)
+            found.append(Checkpoint("best" if match[1] == "best" else "state", int(match[2]), path))
+    return sorted(found, key=lambda checkpoint: checkpoint.serial, reverse=True)
 
 
-def newest(folder: Path, kind: Kind, before: Save | None = None) -> Save | None:
-    """The newest whole save of a kind, or the newest that is older than `before`."""
-    older = (s for s in saves(folder) if before is None or s.serial < before.serial)
-    return next((save for save in older if save.kind == kind and save.files()), None)
+def newest(folder: Path, kind: Kind, before: Checkpoint | None = None) -> Checkpoint | None:
+    """The newest whole checkpoint of a kind, or the newest that is older than `before`."""
+    for checkpoint in list_checkpoints(folder):
+        old_enough = before is None or checkpoint.serial < before.serial
+        if checkpoint.kind == kind and old_enough and checkpoint.files():
+            return checkpoint
+    return None
 
 
-def discard_superseded(folder: Path) -> None:
-    """Keep only the newest whole best, the newest whole state and its best, and what is newer."""
-    # Other ranks go on writing, so the best is looked up first: a state that becomes whole
-    # after that cannot belong with an older best than one of these two.
-    best = newest(folder, "best")
-    state = newest(folder, "state")
-    needed = newest(folder, "best", before=state) if state else None
-    for save in saves(folder):
-        latest = best if save.kind == "best" else state
-        if latest and save.serial < latest.serial and save != needed:
-            save.remove()
-
-
-def resume_point(folder: Path) -> tuple[Save | None, list[Save]]:
-    """The newest whole state, and the saves after it, which belong to no finished epoch."""
-    state = newest(folder, "state")
-    return state, [save for save in saves(folder) if state is None or save.serial > state.serial]
-
-
-def header(file: Path) -> dict[str, Any]:
-    """What trackstop wrote beside a file's tensors: `format`, `about` and `tree`."""
+def read_header(file: Path) -> Header:
+    """The header of a file that trackstop wrote."""
     with safe_open(file, "numpy") as opened:
         text = (opened.metadata() or {}).get(METADATA_KEY)
     if text is None:
         raise TrackstopError(f"trackstop did not write {file}: load it with safetensors itself.")
-    data: dict[str, Any] = json.loads(text)
-    require_format(data["format"], file)
-    return data
+    header: Header = json.loads(text)
+    require_format(header["format"], file)
+    return header

@@ -8,13 +8,12 @@ from typing import TypeVar
 
 import torch
 
-from trackstop.checkpoints.files import Save
+from trackstop.checkpoints.files import Checkpoint
 from trackstop.checkpoints.statefile import read_weights
 from trackstop.checkpoints.weights import put_weights
 from trackstop.errors import TrackstopError, require
 from trackstop.events import Result
 from trackstop.journal.folder import RunFolder
-from trackstop.journal.receipt import Receipt
 from trackstop.store.uris import with_credentials
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -32,6 +31,14 @@ def load_weights(
         model: A model built as the trained one was; it may be compiled, wrapped or on any device.
         source: A result, a run id, a ``models:/`` URI, or a result's `checkpoint`.
         tracking_uri: The MLflow store, instead of the result's, the configured or the default one.
+
+    Raises:
+        TrackstopError: The source has no best weights, or they do not fit the model.
+
+    Example:
+        >>> import torch, trackstop as ts
+        >>> model = torch.nn.Linear(8, 2)
+        >>> ts.load_weights(model, "models:/digits@champion")  # doctest: +SKIP
     """
     require(isinstance(model, torch.nn.Module), "model", type(model), "a torch.nn.Module")
     if isinstance(source, Result):
@@ -47,7 +54,7 @@ def load_weights(
         if (file := Path(source)).is_file():
             files = [file]
             if re.fullmatch(r"best\.\d+-of-\d+\.safetensors", file.name):
-                files = Save("best", 0, file.parent).files()
+                files = Checkpoint("best", 0, file.parent).files()
                 require(bool(files), "source", source, "a shard that has all the others beside it")
         else:
             from trackstop.checkpoints.download import download_weights
@@ -58,4 +65,4 @@ def load_weights(
 
 
 def _delivered_run(checkpoint: str) -> str:
-    return Receipt.load(RunFolder(Path(checkpoint).parents[1]).receipt).run_id or checkpoint
+    return RunFolder(Path(checkpoint).parents[1]).address().run_id or checkpoint

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trackstop.checkpoints.statefile import Tensors, pack, unpack
+from trackstop.compat.torch import copy_all
 
 # A copy stays on a GPU only if this share of the GPU is still free beside two such copies.
 _DEVICE_HEADROOM = 0.25
@@ -25,37 +26,38 @@ class Snapshot:
     """
 
     def __init__(self) -> None:
-        self.tree: Any = None
+        self.tree: object = None
         self._names: list[str] = []
-        self._forms: list[tuple[Any, ...]] = []
-        self._places: list[int] = []  # For each tensor, the first of those that it is tied to.
-        self._groups: dict[torch.device, list[int]] = {}
+        # A tensor's place is its index in `_names`; tied tensors share the first one's place.
+        self._places: list[int] = []
+        self._forms: list[tuple[torch.Size, torch.dtype, torch.device]] = []
+        self._places_by_device: dict[torch.device, list[int]] = {}
         self._buffers: dict[int, torch.Tensor] = {}
         self._in_flight: list[tuple[torch.cuda.Event, list[int], list[torch.Tensor]]] = []
         self._lock = threading.Lock()
 
     @torch.inference_mode(False)  # Buffers made in inference mode could not be reused outside it.
     @torch.no_grad()
-    def take(self, state: Any) -> None:
+    def take(self, state: object) -> None:
         """Copy `state`. Tied tensors are copied once."""
         tensors: Tensors = {}
         self.tree = pack(state, tensors)
         self._names, self._in_flight = list(tensors), []
         live = list(tensors.values())
         self._plan(live)
-        for device, places in self._groups.items():
+        for device, places in self._places_by_device.items():
             sources = [live[place] for place in places]
             if device.type != "cuda":
-                torch._foreach_copy_(self._reuse(places, sources), sources)
+                copy_all(self._buffers_for(places, sources), sources)
                 continue
             staged = _copy_on_device(sources)
             if not staged:
-                torch._foreach_copy_(self._reuse(places, sources), sources, non_blocking=True)
+                copy_all(self._buffers_for(places, sources), sources, non_blocking=True)
             copied = torch.cuda.Event(blocking=True)
             copied.record(torch.cuda.current_stream(device))
             self._in_flight.append((copied, places, staged))
 
-    def reserve(self, state: Any, wanted: Callable[[], bool]) -> None:
+    def reserve(self, state: object, wanted: Callable[[], bool]) -> None:
         """Make the buffers for the CPU tensors of `state`, for as long as they are `wanted`.
 
         Memory that is touched for the first time takes many times as long to fill.
@@ -63,10 +65,10 @@ class Snapshot:
         tensors: Tensors = {}
         pack(state, tensors)
         self._plan(live := list(tensors.values()))
-        for place in self._groups.get(torch.device("cpu"), []):
+        for place in self._places_by_device.get(torch.device("cpu"), []):
             if not wanted():
                 return
-            (buffer,) = self._reuse([place], [live[place]])
+            (buffer,) = self._buffers_for([place], [live[place]])
             # Not with torch, which would start a second team of threads for this one.
             ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
 
@@ -81,7 +83,7 @@ class Snapshot:
                     # This thread's own device is GPU 0, on which no context must be made.
                     stream = torch.cuda.Stream(staged[0].device)
                     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-                        torch._foreach_copy_(self._reuse(places, staged), staged, non_blocking=True)
+                        copy_all(self._buffers_for(places, staged), staged, non_blocking=True)
                         stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
                 self._in_flight.pop()
         return {
@@ -107,11 +109,13 @@ class Snapshot:
             identities = zip(addresses, forms, map(torch.Tensor.stride, live), strict=True)
             places = [first.setdefault(identity, at) for at, identity in enumerate(identities)]
         if (forms, places) != (self._forms, self._places):
-            self._forms, self._places, self._groups = forms, places, defaultdict(list)
+            self._forms, self._places, self._places_by_device = forms, places, defaultdict(list)
             for place in dict.fromkeys(places):
-                self._groups[live[place].device].append(place)
+                self._places_by_device[live[place].device].append(place)
 
-    def _reuse(self, places: Sequence[int], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _buffers_for(
+        self, places: Sequence[int], like: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         buffers = self._buffers
         for place, tensor in zip(places, like, strict=True):
             if place not in buffers:
@@ -139,5 +143,5 @@ def _copy_on_device(sources: list[torch.Tensor]) -> list[torch.Tensor]:
         copies = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in sources]
     except torch.OutOfMemoryError:
         return []
-    torch._foreach_copy_(copies, sources)
+    copy_all(copies, sources)
     return copies

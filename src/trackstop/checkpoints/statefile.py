@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 import torch
 
-from trackstop.checkpoints import files as saves
+from trackstop.checkpoints.files import METADATA_KEY, Header, read_header
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
 from trackstop.system.files import replacing
@@ -34,7 +34,7 @@ class Shard:
     offset: Sequence[int]
 
 
-def pack(value: Any, tensors: Tensors, path: str = "") -> Any:
+def pack(value: object, tensors: Tensors, path: str = "") -> object:
     """Return `value` as a JSON tree, putting its tensors into `tensors` under their paths."""
     if type(value) in _PLAIN:
         return value
@@ -54,8 +54,10 @@ def pack(value: Any, tensors: Tensors, path: str = "") -> Any:
         items = [pack(item, tensors, f"{path}/{i}") for i, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": [items, value.maxlen]}
-        kinds = (name for name, kind in _SEQUENCES.items() if isinstance(value, kind))
-        return items if isinstance(value, list) else {next(kinds): items}
+        for label, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                return {label: items}
+        return items
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         name = pack(torch.from_numpy(np.array(value)), tensors, path)
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}
@@ -110,7 +112,7 @@ def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     return _SEQUENCES[kind](content)
 
 
-def survives(value: Any) -> bool:
+def survives(value: object) -> bool:
     """Whether `value` would come back from a file with the types that it has."""
     tensors: Tensors = {}
     try:
@@ -119,7 +121,7 @@ def survives(value: Any) -> bool:
         return False
 
 
-def write(file: Path, tree: Any, tensors: Tensors, about: Mapping[str, Any]) -> None:
+def write(file: Path, tree: object, tensors: Tensors, about: Mapping[str, object]) -> None:
     """Write contiguous CPU tensors atomically. Tied tensors are stored under each name."""
     specs = {
         name: safetensors.TensorSpec(
@@ -130,10 +132,10 @@ def write(file: Path, tree: Any, tensors: Tensors, about: Mapping[str, Any]) -> 
         )
         for name, tensor in tensors.items()
     }
-    header = json.dumps({"format": records.FORMAT, "about": about, "tree": tree})
+    header = Header(format=records.FORMAT, about=dict(about), tree=tree)
     file.parent.mkdir(exist_ok=True)
     with replacing(file) as draft:
-        safetensors.serialize_file(specs, draft, {"format": "pt", saves.METADATA_KEY: header})
+        safetensors.serialize_file(specs, draft, {"format": "pt", METADATA_KEY: json.dumps(header)})
 
 
 def read(file: Path) -> Any:
@@ -143,7 +145,7 @@ def read(file: Path) -> Any:
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise TrackstopError(f"{file} is no whole safetensors file ({error}).") from None
-    return unpack(saves.header(file)["tree"], tensors)
+    return unpack(read_header(file)["tree"], tensors)
 
 
 def read_weights(files: Sequence[Path]) -> dict[str, Any]:
@@ -167,10 +169,13 @@ def _are_plain_tensors(mapping: Mapping[Any, Any]) -> bool:
     if not kinds <= {torch.Tensor, torch.nn.Parameter} or set(map(type, mapping)) != {str}:
         return False
     forms = set(map(attrgetter("layout", "dtype", "is_meta"), values))
-    return all(form == torch.strided and t in _STORABLE and not meta for form, t, meta in forms)
+    return all(
+        layout == torch.strided and dtype in _STORABLE and not is_meta
+        for layout, dtype, is_meta in forms
+    )
 
 
-def _pack_tensor(tensor: torch.Tensor, tensors: Tensors, path: str) -> Any:
+def _pack_tensor(tensor: torch.Tensor, tensors: Tensors, path: str) -> object:
     if hasattr(tensor, "__create_chunk_list__"):
         (chunk,) = tensor.__create_chunk_list__()  # torch.distributed.checkpoint's protocol.
         local = tensor.to_local()  # type: ignore[attr-defined]

@@ -37,7 +37,7 @@ def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
         )
     try:
         for plain, key in keys.items():
-            state[key] = like(weights[plain], state[key])
+            state[key] = laid_out_like(weights[plain], state[key])
         module.load_state_dict(state)
     except RuntimeError as error:
         raise TrackstopError(
@@ -45,8 +45,8 @@ def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
         ) from None
 
 
-def like(stored: Any, live: Any) -> Any:
-    """`stored` in the form of `live`, which may be a distributed tensor."""
+def laid_out_like(stored: Any, live: Any) -> Any:
+    """`stored`, distributed over the ranks as `live` is, if it is."""
     if not hasattr(live, "device_mesh"):
         return stored
     from torch.distributed.tensor import DTensor, distribute_tensor

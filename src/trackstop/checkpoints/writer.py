@@ -2,16 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from trackstop.checkpoints import files as saves
 from trackstop.checkpoints import statefile
-from trackstop.checkpoints.files import Kind, Save
+from trackstop.checkpoints.files import Checkpoint, Kind
 from trackstop.checkpoints.snapshot import Snapshot
+from trackstop.errors import TrackstopError
 from trackstop.system.priority import give_way
 
 _log = logging.getLogger("trackstop")
@@ -20,36 +19,40 @@ _NICENESS = 10  # A tenth of a core when none is idle.
 
 
 @dataclass(eq=False)
-class _Job:
-    save: Save
+class _Write:
+    """One file to write. A state is written only if `best`, which it belongs with, has been."""
+
+    checkpoint: Checkpoint
     snapshot: Snapshot
-    about: Mapping[str, Any]
+    about: Mapping[str, object]
     parts: int
-    best: "_Job | None" = None  # The weights that a state belongs with.
-    written: bool = False
+    best: "_Write | None"
+    done: bool = False
 
 
-class Keeper:
-    """Keeps the latest best in memory, and the latest of each kind whole on disk.
+class CheckpointWriter:
+    """Keeps the latest best in memory, and writes this rank's files from a thread.
 
     A snapshot that still waits when a newer one arrives is skipped, so the loop never waits for
-    the disk. With `lockstep`, where a save is whole only if every rank writes its part, none is
-    skipped, and the loop waits if the disk is two saves behind.
+    the disk. With `lockstep`, where a checkpoint is whole only if every rank writes its part, none
+    is skipped, and the loop waits if the disk is two checkpoints behind.
 
     Attributes:
         error: Why the latest best is not on disk, if it is not.
     """
 
-    def __init__(self, folder: Path, *, serial: int, part: int = 0, lockstep: bool = False) -> None:
+    def __init__(
+        self, after_write: Callable[[], None], *, part: int = 0, lockstep: bool = False
+    ) -> None:
         self.error: Exception | None = None
-        self._folder, self._serial, self._part, self._lockstep = folder, serial, part, lockstep
-        self._pools: dict[Kind, list[Snapshot]] = {"best": [], "state": []}
-        self._best: _Job | None = None
-        self._waiting: list[_Job] = []
-        self._writing: list[_Job] = []
+        self._after_write, self._part, self._lockstep = after_write, part, lockstep
+        self._snapshots: dict[Kind, list[Snapshot]] = {"best": [], "state": []}
+        self._best: _Write | None = None
+        self._waiting: list[_Write] = []
+        self._writing: list[_Write] = []
         self._changed = threading.Condition()
         self._closed = self._warned = False
-        self._thread = threading.Thread(target=self._work, name="trackstop-keeper", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="trackstop-writer", daemon=True)
         self._thread.start()
 
     @property
@@ -57,70 +60,79 @@ class Keeper:
         """The latest best, if one has been taken in this process."""
         return self._best.snapshot if self._best else None
 
-    def prepare(self, weights: Any) -> None:
+    def reserve(self, weights: Mapping[str, Any]) -> None:
         """Get the first best's buffers ready in the background, unless that best comes sooner."""
+        snapshot, snapshots = Snapshot(), self._snapshots["best"]
+
+        def is_wanted() -> bool:
+            return not snapshots and not self._closed
 
         def reserve() -> None:
             give_way(_NICENESS)
-            with suppress(Exception):  # Such as lazy weights; `keep` reports what is really wrong.
-                snapshot.reserve(weights, lambda: not (pool or self._closed))
+            # Lazy weights have no size yet. What is really wrong, `submit` reports.
+            with suppress(RuntimeError, ValueError, TrackstopError):
+                snapshot.reserve(weights, is_wanted)
                 with self._changed:
-                    pool.extend([] if pool else [snapshot])
+                    if is_wanted():
+                        snapshots.append(snapshot)
 
-        snapshot, pool = Snapshot(), self._pools["best"]
         threading.Thread(target=reserve, name="trackstop-reserve").start()
 
-    def keep(self, kind: Kind, state: Any, about: Mapping[str, Any], parts: int = 1) -> None:
+    def submit(
+        self, checkpoint: Checkpoint, state: object, about: Mapping[str, object], parts: int = 1
+    ) -> None:
         """Copy `state` now, and write it soon as this rank's one of `parts` files."""
-        with self._changed:
-            if self._lockstep:
-                self._changed.wait_for(lambda: all(j.save.kind != kind for j in self._waiting))
-            self._skip_superseded(kind)
-            busy = [job.snapshot for job in self._waiting + self._writing]
-            pool = self._pools[kind]
-            if (snapshot := next((s for s in pool if s not in busy), None)) is None:
-                pool.append(snapshot := Snapshot())
-            if kind == "best":
-                self._best = None
+        snapshot = self._free_snapshot(checkpoint.kind)
         snapshot.take(state)
-        self.skip()
-        job = _Job(Save.at(self._folder, kind, self._serial), snapshot, about, parts, self._best)
+        write = _Write(checkpoint, snapshot, about, parts, self._best)
         with self._changed:
-            if kind == "best":
-                self._best = job
-            self._retry_best()
-            if kind == "state":
-                self._waiting.append(job)
+            if checkpoint.kind == "best":
+                self._best = write
+            self._queue_best()
+            if checkpoint.kind == "state":
+                self._waiting.append(write)
             self._changed.notify_all()
-
-    def skip(self) -> None:
-        """Count a save to which this rank adds no file."""
-        self._serial += 1
 
     def flush(self) -> None:
         """Wait until everything has been written, or has failed to be."""
         with self._changed:
-            self._retry_best()
+            self._queue_best()
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._waiting and not self._writing)
 
     def close(self) -> None:
         """End the thread, and free the buffers."""
         with self._changed:
-            self._closed, self._pools, self._best = True, {}, None
+            self._closed, self._snapshots, self._best = True, {}, None
             self._changed.notify_all()
             abandoned = bool(self._writing)  # By a further Ctrl-C.
         if not abandoned:  # Freeing tensors while the interpreter exits would abort the process.
             self._thread.join()
 
-    def _skip_superseded(self, arriving: Kind) -> None:
-        states = [j for j in self._waiting if j.save.kind == "state" and arriving != "state"]
-        needed = [*states, *(job.best for job in states), *[self._best] * (arriving != "best")]
-        self._waiting = [job for job in self._waiting if job in needed]
+    def _free_snapshot(self, kind: Kind) -> Snapshot:
+        """Buffers that no write needs, for a snapshot that supersedes the last of its kind."""
+        with self._changed:
+            if self._lockstep:
+                self._changed.wait_for(lambda: not self._waiting_of(kind))
+            if kind == "best":
+                self._best = None
+            states = self._waiting_of("state") if kind == "best" else []
+            needed = [*states, *(state.best for state in states), self._best]
+            self._waiting = [write for write in self._waiting if write in needed]
+            busy = [write.snapshot for write in self._waiting + self._writing]
+            for snapshot in self._snapshots[kind]:
+                if snapshot not in busy:
+                    return snapshot
+            self._snapshots[kind].append(snapshot := Snapshot())
+            return snapshot
 
-    def _retry_best(self) -> None:
+    def _waiting_of(self, kind: Kind) -> list[_Write]:
+        return [write for write in self._waiting if write.checkpoint.kind == kind]
+
+    def _queue_best(self) -> None:
+        """Queue the latest best if it is new, or if writing it has failed."""
         best = self._best
-        if best and not best.written and best not in self._waiting + self._writing:
+        if best and not best.done and best not in self._waiting + self._writing:
             self._waiting.append(best)
 
     def _work(self) -> None:
@@ -134,27 +146,30 @@ class Keeper:
                     return
                 self._writing, self._waiting = self._waiting, []
                 self._changed.notify_all()
-            for job in self._writing:
-                if job.best is None or job.best.written:
-                    self._write(job)
+            for write in self._writing:
+                if write.best is None or write.best.done:
+                    self._write(write)
 
-    def _write(self, job: _Job) -> None:
-        file, failure = job.save.file(self._part, job.parts), None
+    def _write(self, write: _Write) -> None:
+        file, failure = write.checkpoint.file(self._part, write.parts), None
         try:
-            statefile.write(file, job.snapshot.tree, job.snapshot.tensors(), job.about)
-            job.written = True
-            saves.discard_superseded(self._folder)
-        except Exception as error:
+            statefile.write(file, write.snapshot.tree, write.snapshot.tensors(), write.about)
+            write.done = True
+            self._after_write()
+        except Exception as error:  # Whatever it is, this thread must live for `flush` to return.
             failure = error.with_traceback(None)
-            if job.parts == 1 and not job.written:
-                job.save.remove()
-            if not self._warned:
-                self._warned = True
-                _log.warning(
-                    "trackstop: cannot write %s (%s). The last good file stays, the best weights "
-                    "are in memory and training goes on. Free some space: it is tried again.",
-                    file,
-                    error,
-                )
-        if job.save.kind == "best":
-            self.error = None if job.written else failure
+            if write.parts == 1 and not write.done:
+                write.checkpoint.remove()
+            self._warn_once(file, error)
+        if write.checkpoint.kind == "best":
+            self.error = None if write.done else failure
+
+    def _warn_once(self, file: object, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "trackstop: cannot write %s (%s). The last good file stays, the best weights "
+                "are in memory and training goes on. Free some space: it is tried again.",
+                file,
+                error,
+            )

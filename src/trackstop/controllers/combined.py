@@ -7,19 +7,29 @@ from typing import Any, TypeVar
 
 from trackstop.controllers.comparison import Mode, Ties, beats
 from trackstop.controllers.decay import Cut, PlateauDecay
-from trackstop.controllers.patience import count
 from trackstop.controllers.protocol import Observation, StopRule
 from trackstop.controllers.stopping import EarlyStopping, Threshold, leaves, require_rules, step_all
 from trackstop.errors import require, require_choice, require_int
 from trackstop.events import Checked, Event, Improved, PatienceCounted, Stopped
 
 T = TypeVar("T")
-_ANY_GAIN = EarlyStopping()
 
 
 @dataclass(frozen=True)
 class Decision:
-    """What `check` returns. `reason` and `message` are None until a rule has fired."""
+    """What `run.check` returns. It has no truth value of its own: test one of its fields.
+
+    Attributes:
+        should_stop: Whether to leave the loop. Once it is true, it stays so.
+        is_best: Whether this check is the best so far, so that its weights were kept.
+        patience_counter: The checks in a row without improvement.
+        reason: Why to stop, as a word such as "patience"; None until then.
+        message: The same as a sentence.
+
+    Example:
+        >>> if run.check(val_loss=0.31).should_stop:  # doctest: +SKIP
+        ...     print("That was the last epoch.")
+    """
 
     should_stop: bool
     is_best: bool
@@ -43,7 +53,16 @@ class Best:
 
 @dataclass(frozen=True)
 class ControllerState:
-    """Everything that the controllers remember."""
+    """Everything that the controllers remember. A run's best and its stop are held here alone.
+
+    Attributes:
+        rules: Each stop rule's state.
+        plateaus: Each plateau decay's state.
+        checks: How many checks have been made.
+        counter: The patience counter that is shown.
+        stopped: Why the run is to end, once a rule or a listener has said so.
+        is_best: Whether the latest check was the best.
+    """
 
     rules: Sequence[Any]
     plateaus: Sequence[Any]
@@ -96,52 +115,64 @@ class Controllers:
         epoch: int,
         *,
         rates: tuple[float, ...] = (),
-        verdict: Sequence[Event] = (),
-        **context: Any,
+        outside_events: Sequence[Event] = (),
+        elapsed: float = 0.0,
+        drops_left: int = 0,
+        siblings: Sequence[Sequence[float]] = (),
     ) -> tuple[ControllerState, list[Event], list[Cut]]:
-        """Judge one check.
+        """Judge one check; return the new state, the events with `Checked` first, and rate cuts.
 
-        `verdict` holds the events of a rule that was stepped elsewhere, and `context` the optional
-        fields of an `Observation`.
+        `outside_events` are those of a rule that was stepped elsewhere, as the classic stopper's
+        is. The last three arguments are those of `Observation`.
         """
         index = before.checks
-        seen = Observation(index, epoch, metrics, self.monitor, self.mode, self.ties, **context)
+        seen = Observation(
+            index, epoch, metrics, self.monitor, self.mode, self.ties, elapsed, drops_left, siblings
+        )
         value = seen.value
-        after: ControllerState = replace(before, checks=index + 1, is_best=False)
-        events: list[Event] = []
-        cuts: list[Cut] = []
         if index >= self.ignore_first:
-            after, events, cuts = self._judge(after, seen, verdict)
+            after, events, cuts = self._judge(before, seen, outside_events)
+        else:
+            after, events, cuts = replace(before, checks=index + 1, is_best=False), [], []
         best = after.best
-        so_far = (best.value, best.epoch, best.metrics) if best else (None, None, {})
-        checked = Checked(index, epoch, value, metrics, rates, after.counter, *so_far)
+        best_fields = (best.value, best.epoch, best.metrics) if best else (None, None, {})
+        checked = Checked(index, epoch, value, metrics, rates, after.counter, *best_fields)
         return after, [checked, *events], cuts
 
     def _judge(
-        self, old: ControllerState, seen: Observation, verdict: Sequence[Event]
+        self, old: ControllerState, seen: Observation, outside_events: Sequence[Event]
     ) -> tuple[ControllerState, list[Event], list[Cut]]:
-        rules, events, stops = step_all(self.rules, old.rules, seen)
-        events += [event for event in verdict if not isinstance(event, Stopped)]
-        stops += [event for event in verdict if isinstance(event, Stopped)]
-        plateaus = [p.step(s, seen) for p, s in zip(self.plateaus, old.plateaus, strict=True)]
+        rule_states, events, stops = step_all(self.rules, old.rules, seen)
+        events += [event for event in outside_events if not isinstance(event, Stopped)]
+        stops += [event for event in outside_events if isinstance(event, Stopped)]
+        plateau_states, cuts = [], []
+        for plateau, before in zip(self.plateaus, old.plateaus, strict=True):
+            state, cut = plateau.step(before, seen)
+            plateau_states.append(state)
+            if cut:
+                cuts.append(cut)
         best, previous = old.best, old.best.value if old.best else None
-        _, misses = count(_ANY_GAIN, (previous, old.counter), seen.value, self.mode, self.ties)
-        if misses == 0:
+        is_best = beats(seen.value, previous, self.mode, ties=self.ties)
+        if is_best:
             best = Best(seen.index, seen.epoch, seen.value, seen.metrics)
             events.insert(0, Improved(seen.index, seen.epoch, seen.value, previous))
         # The counter shown is the first patience rule's; with none, the checks since the best.
-        counter = next((e.counter for e in events if isinstance(e, PatienceCounted)), misses)
+        counted = (event.counter for event in events if isinstance(event, PatienceCounted))
+        counter = next(counted, 0 if is_best else old.counter + 1)
         stopped = old.stopped
         if stops and stopped is None:
-            # A run that has earned its registration does not lose it to a prune at that check.
-            stopped = min(stops, key=lambda stop: stop.reason == "pruned")
-            if not math.isfinite(seen.value):
-                stopped = Stopped("non_finite", f"{self.monitor} is {seen.value}.")
+            stopped = self._choose_stop(stops, seen.value)
             events.append(stopped)
         after = ControllerState(
-            rules, [s for s, _ in plateaus], old.checks, best, counter, stopped, not misses
+            rule_states, plateau_states, seen.index + 1, best, counter, stopped, is_best
         )
-        return after, events, [cut for _, cut in plateaus if cut]
+        return after, events, cuts
+
+    def _choose_stop(self, stops: Sequence[Stopped], value: float) -> Stopped:
+        if not math.isfinite(value):
+            return Stopped("non_finite", f"{self.monitor} is {value}.")
+        # A run that has earned its registration does not lose it to a prune at that check.
+        return next((stop for stop in stops if stop.reason != "pruned"), stops[0])
 
     def ending(self, state: ControllerState) -> Stopped:
         """Why a loop that was left at this state, without an exception, ended."""
@@ -164,8 +195,8 @@ class Controllers:
     def load(self, data: Mapping[str, Any]) -> ControllerState:
         """Undo `dump`. Settings may have changed; a controller that is new starts afresh."""
         return ControllerState(
-            _match(self.rules, data["rules"]),
-            _match(self.plateaus, data["plateaus"]),
+            _restored_states(self.rules, data["rules"]),
+            _restored_states(self.plateaus, data["plateaus"]),
             data["checks"],
             data["best"] and Best(**data["best"]),
             data["counter"],
@@ -181,15 +212,23 @@ def as_list(items: T | Sequence[T] | None) -> list[T]:
 
 
 def _kind(controller: Any) -> str:
-    parts = (
-        f"{type(r).__name__}({getattr(r, 'monitor', None) or ''})" for r in leaves([controller])
-    )
-    inner = "&".join(parts)
-    return f"AllOf({inner})" if hasattr(controller, "rules") else inner
+    """A name by which a saved state finds its controller again, whatever its settings are now."""
+    names = [
+        f"{type(rule).__name__}({getattr(rule, 'monitor', None) or ''})"
+        for rule in leaves([controller])
+    ]
+    return f"AllOf({'&'.join(names)})" if hasattr(controller, "rules") else names[0]
 
 
-def _match(controllers: Sequence[Any], saved: Sequence[tuple[str, Any]]) -> list[Any]:
-    waiting: dict[str, list[Any]] = {}
+def _restored_states(
+    controllers: Sequence[StopRule | PlateauDecay], saved: Sequence[tuple[str, object]]
+) -> list[object]:
+    """For each controller, the next saved state of its kind, or else a fresh one."""
+    by_kind: dict[str, list[object]] = {}
     for kind, state in saved:
-        waiting.setdefault(kind, []).append(state)
-    return [(waiting.get(_kind(each)) or [each.start()]).pop(0) for each in controllers]
+        by_kind.setdefault(kind, []).append(state)
+    states = []
+    for controller in controllers:
+        candidates = by_kind.get(_kind(controller))
+        states.append(candidates.pop(0) if candidates else controller.start())
+    return states

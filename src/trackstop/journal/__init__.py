@@ -1,1 +1,1 @@
-"""A run on disk: its append-only journal, its saved tensors and its delivery receipt."""
+"""A run on disk: its folder, its append-only journal, and the receipt of its delivery."""

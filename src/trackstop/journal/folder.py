@@ -1,20 +1,19 @@
-"""The folder of one run, and who may write to it."""
+"""The folder of one run, and who owns which of its files."""
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from trackstop.checkpoints import files as saves
-from trackstop.journal import records
+from trackstop.journal.file import read_records
 from trackstop.journal.history import History
 from trackstop.journal.receipt import Receipt
+from trackstop.journal.records import Address, Start
 
 
 def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
@@ -24,10 +23,11 @@ def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The files of one run.
+    """The files of one run. Anyone may read them, and a file's owner writes or deletes it.
 
-    Only the holder of the trainer's lock appends to the journal, and only the holder of the
-    shipper's lock writes the receipt. The system frees both when their process dies.
+    The holder of the trainer's lock owns the journal and the files that it announces. The holder
+    of the shipper's lock owns the receipt, the log, `notes` and `mlmodel`. The system frees a
+    lock when its process dies.
     """
 
     path: Path
@@ -38,29 +38,49 @@ class RunFolder:
         return self.path / "journal.jsonl"
 
     @property
-    def receipt(self) -> Path:
-        """The shipper's notes."""
-        return self.path / "receipt.json"
-
-    @property
-    def model(self) -> Path:
+    def package(self) -> Path:
         """The packaged model."""
         return self.path / "model"
 
     @property
+    def receipt(self) -> Path:
+        """How far the journal has been delivered."""
+        return self.path / "receipt.json"
+
+    @property
+    def log(self) -> Path:
+        """What the shipper did, and its errors."""
+        return self.path / "shipper.log"
+
+    @property
     def notes(self) -> Path:
-        """Small files for the run's artifacts: the figure, original names, refused records."""
+        """The shipper's files for the run's artifacts: figure, original names, refused records."""
         return self.path / "notes"
+
+    @property
+    def refused(self) -> Path:
+        """The note that lists what the server would not take."""
+        return self.notes / "refused.jsonl"
+
+    @property
+    def mlmodel(self) -> Path:
+        """MLflow's own files for the package, which the shipper uploads beside it."""
+        return self.path / "mlmodel"
+
+    @property
+    def download(self) -> Path:
+        """Weights that the shipper has fetched. They are the trainer's once they lie here."""
+        return self.path / "download"
 
     def create(self) -> None:
         """Make the folder, and hide what trackstop puts here from git."""
-        fresh = not self.path.parent.exists()
+        hidden = self.path if self.path.parent.exists() else self.path.parent
         self.path.mkdir(parents=True, exist_ok=True)
-        ((self.path.parent if fresh else self.path) / ".gitignore").write_text("*\n")
+        (hidden / ".gitignore").write_text("*\n")
 
-    def lock(self, role: str, seconds: float = 0) -> BaseFileLock | None:
-        """Take the "trainer" or "shipper" lock, waiting so long; None if another holds it."""
-        lock = FileLock(self.path / f"{role}.lock", thread_local=False)
+    def lock(self, owner: Literal["trainer", "shipper"], seconds: float = 0) -> BaseFileLock | None:
+        """Take a lock, waiting up to `seconds`; None if another holds it."""
+        lock = FileLock(self.path / f"{owner}.lock", thread_local=False)
         try:
             lock.acquire(timeout=seconds, poll_interval=0.02)
         except Timeout:
@@ -73,57 +93,62 @@ class RunFolder:
             lock.release()
         return lock is None
 
-    def delivered_history(self) -> History | None:
-        """The journal's summary, if MLflow has every record of it and the run's ending.
-
-        The receipt alone does not say so: it may be that of an ending before a resume.
-        """
-        receipt = Receipt.load(self.receipt)
-        rest = next(records.read(self.journal, receipt.delivered(self.journal)), None)
-        return History(**receipt.history) if rest is None and receipt.history else None
-
-    def is_pending(self) -> bool:
-        """Whether MLflow lacks anything of this run, its ending included."""
-        try:
-            delivered = self.delivered_history()
-        except FileNotFoundError:
-            return False
-        # Only a run that can be resumed keeps its journal; for others, clearing up is still due.
-        return not delivered.resumable if delivered else bool(self.start())
-
-    def start(self) -> records.Record:
-        """The journal's start record; empty if there is none."""
+    def start(self) -> Start | None:
+        """The journal's start record, if it has been written."""
         with suppress(FileNotFoundError):
-            for record, _ in records.read(self.journal):
-                return record if record["kind"] == "start" else {}
-        return {}
+            for record, _ in read_records(self.journal):
+                return record if isinstance(record, Start) else None
+        return None
 
     def history(self) -> History:
         """The summary of the journal, or the one that the receipt keeps in its place."""
         try:
             return History.of(self.journal)
         except FileNotFoundError:
-            return History(**Receipt.load(self.receipt).history or {})
+            return Receipt.load(self.receipt).history or History()
 
-    def ending(self, reason: str, message: str, **more: Any) -> dict[str, Any]:
-        """The fields of an end record. Its best is the one on disk, whatever checks have said."""
-        save = saves.newest(self.path, "best")
-        return {
-            "token": uuid.uuid4().hex,
-            "reason": reason,
-            "message": message,
-            "best": save and saves.header(save.files()[0])["about"],
-            **more,
-        }
+    def address(self) -> Address:
+        """Where the run is in MLflow, as far as that is known."""
+        address = Receipt.load(self.receipt).address
+        if address.run_id is None and (start := self.start()) and start.continues:
+            return start.continues
+        return address
 
-    def clear(self) -> None:
-        """Delete everything but the small record of the run."""
-        for child in self.path.iterdir():
-            if child.is_dir():
-                shutil.rmtree(child, ignore_errors=True)
-            elif child.suffix == ".tmp":  # Left by a kill.
-                child.unlink(missing_ok=True)
-        self.journal.unlink(missing_ok=True)
+    def delivered_history(self) -> History | None:
+        """The journal's summary, if MLflow has every record of it and the run's ending.
+
+        The receipt alone does not say so: it may be that of an ending before a resume.
+        """
+        receipt = Receipt.load(self.receipt)
+        with suppress(FileNotFoundError):  # A journal is deleted once it has been delivered.
+            if any(read_records(self.journal, receipt.delivered(self.journal))):
+                return None
+        return receipt.history
+
+    def is_pending(self) -> bool:
+        """Whether MLflow lacks anything of this run, or `clean_up` is still due."""
+        delivered = self.delivered_history()
+        if delivered and delivered.resumable:
+            return False
+        return self.start() is not None
+
+    def clean_up(self) -> None:
+        """Delete the trainer's files, if MLflow has them and the run cannot be resumed.
+
+        It takes the trainer's lock, so it does nothing while a training holds the run. The
+        trainer and the shipper both call it when they are done, and the later of them succeeds.
+        """
+        if (lock := self.lock("trainer")) is None:
+            return
+        try:
+            delivered = self.delivered_history()
+            if delivered and not delivered.resumable:
+                for child in self.path.iterdir():
+                    if child.is_dir() and child not in (self.notes, self.mlmodel):
+                        shutil.rmtree(child, ignore_errors=True)
+                self.journal.unlink(missing_ok=True)
+        finally:
+            lock.release()
 
 
 def folders_with_journals(directory: Path) -> Iterator[RunFolder]:

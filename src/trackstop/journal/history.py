@@ -1,77 +1,92 @@
 """A summary of a journal, small enough to keep once the journal itself has been delivered."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
+
+from msgspec import Struct, field
 
 from trackstop.journal import records
-from trackstop.journal.records import Record
+from trackstop.journal.file import read_records
 from trackstop.store import names
 
 # A resume repeats the checks since the last saved state, which are far fewer than this.
 _RECENT_CHECKS = 10_000
 
 
-@dataclass
-class History:
+class History(Struct):
     """What a run has recorded so far.
 
     Attributes:
-        start: The start record; empty if there is none.
+        start: The start record, if it has been written.
         end: The end record, unless the run is going or has been resumed since.
-        changed: The settings that resumes have changed, with their latest values.
+        changed: The params that resumes have changed, with their latest values.
         resumes: How often the run has been resumed.
         points: How many points each key of `log` has.
         checks: The monitor's value at the latest checks, by index, both as text.
         summary: The figures of `summary`.
         epochs: The latest limit given to `epochs`.
+        files: What has been announced and not removed, by path, oldest first.
     """
 
-    start: Record = field(default_factory=dict)
-    end: Record | None = None
+    start: records.Start | None = None
+    end: records.End | None = None
     changed: dict[str, str | None] = field(default_factory=dict)
     resumes: int = 0
     points: dict[str, int] = field(default_factory=dict)
     checks: dict[str, str] = field(default_factory=dict)
     summary: dict[str, float] = field(default_factory=dict)
     epochs: int | None = None
+    files: dict[str, records.FileReady] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, journal: Path) -> "History":
+    def of(cls, journal: Path) -> Self:
         """Read a whole journal."""
         history = cls()
-        for record, _ in records.read(journal):
+        for record, _ in read_records(journal):
             history.add(record)
         return history
 
     @property
     def resumable(self) -> bool:
         """Whether rerunning the script with this run's key goes on training."""
-        cut_short = self.end is None or self.end["reason"] in names.CUT_SHORT
-        return cut_short and self.start.get("resume_key") is not None
+        has_key = self.start is not None and self.start.resume_key is not None
+        return has_key and (self.end is None or self.end.reason in names.CUT_SHORT)
 
     @property
     def params(self) -> dict[str, str]:
         """The params as they stand after the latest resume."""
-        merged = {**self.start["params"], **self.changed}
-        return {key: value for key, value in merged.items() if value is not None}
+        first = self.start.params if self.start else {}
+        return {key: value for key, value in (first | self.changed).items() if value is not None}
 
-    def add(self, record: Record) -> None:
+    def newest_file(self, role: records.Role) -> records.FileReady | None:
+        """The file of this role that was announced last, of those that are left."""
+        return next((file for file in reversed(self.files.values()) if file.role == role), None)
+
+    def has_check(self, index: int, value: float) -> bool:
+        """Whether the check `index` has been recorded with this value of the monitor."""
+        return self.checks.get(str(index)) == repr(value)
+
+    def add(self, record: records.Record) -> None:
         """Take the next record into account."""
-        match record["kind"]:
-            case "start":
-                self.start = record
-            case "resume":
-                self.end, self.resumes = None, record["resumes"]
-                self.changed.update({key: new for key, (_, new) in record["changed"].items()})
-            case "epochs":
-                self.epochs = record["limit"]
-            case "points":
-                for key, _, _, _ in record["points"]:
+        match record:
+            case records.Check():
+                self.checks[str(record.index)] = repr(record.value)
+                self.checks.pop(str(record.index - _RECENT_CHECKS), None)
+            case records.Points():
+                for key, _, _, _ in record.points:
                     self.points[key] = self.points.get(key, 0) + 1
-            case "check":
-                self.checks[str(record["index"])] = repr(record["value"])
-                self.checks.pop(str(record["index"] - _RECENT_CHECKS), None)
-            case "summary":
-                self.summary.update(record["metrics"])
-            case "end":
+            case records.Start():
+                self.start = record
+            case records.Resume():
+                self.end, self.resumes = None, record.resumes
+                self.changed.update({key: new for key, (_, new) in record.changed.items()})
+            case records.EpochLimit():
+                self.epochs = record.limit
+            case records.Summary():
+                self.summary.update(record.metrics)
+            case records.FileReady():
+                self.files[record.path] = record
+            case records.FileRemoved():
+                self.files.pop(record.path, None)
+            case records.End():
                 self.end = record

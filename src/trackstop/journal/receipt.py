@@ -1,66 +1,91 @@
 """How far a journal has been delivered, and what MLflow made of it."""
 
 import json
-from dataclasses import dataclass, field
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Self
+
+import msgspec
+from msgspec import Struct, field
 
 from trackstop.errors import TrackstopError
-from trackstop.journal.records import FORMAT, require_format, seal
+from trackstop.journal.encoding import to_line
+from trackstop.journal.history import History
+from trackstop.journal.records import FORMAT, Address, require_format
 from trackstop.system.files import replacing
 
+_SEALED_BYTES = 1024
+_ADDRESS_FIELDS = Address.__struct_fields__
 
-@dataclass
-class Receipt:
+
+class Outcome(Struct, frozen=True):
+    """What became of an ending in MLflow. The fields are those of `Result`."""
+
+    version: int | None = None
+    checkpoint: str | None = None
+    note: str | None = None
+
+
+class Receipt(Struct):
     """The shipper's notes on one run. It alone remains once a finished run is delivered.
 
     Attributes:
-        tracking_uri: The store that the rest refers to, without credentials.
-        experiment_id: The experiment there.
-        run_id: The run there.
-        adopted: Whether that run is the user's own, which trackstop leaves open.
-        offset: Every record before this byte of the journal has been delivered.
+        address: The run in MLflow, which the rest refers to.
+        offset: Every record before this byte of the journal has been sent.
         seal: The checksum of the journal just before `offset`.
         attempts: How often each thing that cannot safely be created twice has been asked for.
-        outcome: For the latest ending: `version`, `checkpoint`, `note`.
-        history: The journal's summary, once its ending has been delivered.
+        uploaded: The checksum of the announced file that MLflow holds, by artifact URI.
+        outcome: That of the latest ending that was delivered.
+        history: The journal's summary up to `offset`, if the run ended there and that ending has
+            been delivered, files and all.
     """
 
     format: int = FORMAT
-    tracking_uri: str | None = None
-    experiment_id: str | None = None
-    run_id: str | None = None
-    adopted: bool = False
+    address: Address = field(default_factory=Address)
     offset: int = 0
     seal: int | None = None
     attempts: dict[str, int] = field(default_factory=dict)
-    outcome: dict[str, Any] = field(default_factory=dict)
-    history: dict[str, Any] | None = None
+    uploaded: dict[str, str] = field(default_factory=dict)
+    outcome: Outcome = field(default_factory=Outcome)
+    history: History | None = None
 
     @classmethod
-    def load(cls, path: Path) -> "Receipt":
+    def load(cls, path: Path) -> Self:
         """Read a receipt; an empty one if nothing has been delivered."""
         if not path.exists():
             return cls()
         try:
-            data = json.loads(path.read_bytes())
-            require_format(data["format"], path)
-            return cls(**data)
-        except (ValueError, KeyError, TypeError):
+            fields = json.loads(path.read_bytes())
+            require_format(fields["format"], path)
+            if fields["format"] == 1:
+                fields["address"] = {name: fields[name] for name in _ADDRESS_FIELDS}
+            return msgspec.convert({**fields, "format": FORMAT}, cls)
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
             raise TrackstopError(
                 f"{path} is damaged. Delete it: the run is then found again and sent in full."
             ) from None
+
+    def save(self, path: Path) -> None:
+        """Replace the file atomically."""
+        with replacing(path) as draft:
+            draft.write_bytes(to_line(self))
+
+    def advance_to(self, journal: Path, offset: int) -> None:
+        """Note that the records before `offset` have been sent, but no ending there."""
+        self.offset, self.seal, self.history = offset, _seal(journal, offset), None
 
     def delivered(self, journal: Path) -> int:
         """The bytes of `journal` that need not be sent again.
 
         None of them, if it is not the file that `offset` was counted in: a power cut can shorten
-        a journal, and a later copy from another machine can replace it.
+        a journal, a later copy can replace it, and a finished run that goes on starts a new one.
         """
-        same = self.offset <= journal.stat().st_size
-        return self.offset if same and self.seal in (None, seal(journal, self.offset)) else 0
+        if self.offset <= journal.stat().st_size and self.seal == _seal(journal, self.offset):
+            return self.offset
+        return 0
 
-    def save(self, path: Path) -> None:
-        """Replace the file atomically."""
-        with replacing(path) as draft:
-            draft.write_text(json.dumps(vars(self)))
+
+def _seal(journal: Path, offset: int) -> int:
+    with journal.open("rb") as file:
+        file.seek(max(0, offset - _SEALED_BYTES))
+        return zlib.crc32(file.read(min(offset, _SEALED_BYTES)))

@@ -1,29 +1,36 @@
-"""The journal's file: one JSON object a line, only ever appended to. See docs/formats.md."""
+"""The records of a journal. docs/formats.md describes them, and how they may grow."""
 
-import json
-import logging
-import os
-import threading
 import time
-import zlib
-from collections.abc import Iterator
+import uuid
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
+from msgspec import Struct, field
+
+from trackstop.controllers.combined import Best
+from trackstop.controllers.comparison import Mode
 from trackstop.errors import TrackstopError
 
-FORMAT = 1
-_SEALED_BYTES = 1024
+FORMAT = 2
 
-Record = dict[str, Any]
+Role = Literal["best", "state", "model"]
+"""What an announced file is for. It decides when the file is uploaded, and where to."""
 
-_log = logging.getLogger("trackstop")
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+Point = tuple[str, int, int, float]
+"""A key, a step, a time in milliseconds, and a value."""
+
+Changes = dict[str, tuple[str | None, str | None]]
+"""The old and the new value of each param that differs."""
 
 
 def now() -> int:
     """MLflow's clock: milliseconds since 1970."""
     return time.time_ns() // 1_000_000
+
+
+def new_token() -> str:
+    """A random name, by which something that was created in MLflow can be found again."""
+    return uuid.uuid4().hex
 
 
 def require_format(found: int, path: Path) -> None:
@@ -34,73 +41,143 @@ def require_format(found: int, path: Path) -> None:
         )
 
 
-def read(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
-    """Yield each whole record from byte `offset` on, with the offset at which the next starts.
+class Address(Struct, frozen=True):
+    """Where a run is in MLflow.
 
-    A last line without its newline is still being written, or torn. A torn line that a later
-    writer has closed is not valid JSON, and is passed over.
+    Attributes:
+        tracking_uri: The store, without credentials.
+        experiment_id: The experiment there.
+        run_id: The run there; None until it has been created.
+        adopted: Whether that run is the user's own, which trackstop leaves open.
     """
-    with path.open("rb") as file:
-        file.seek(offset)
-        for line in file:
-            if not line.endswith(b"\n"):
-                return
-            offset += len(line)
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if not isinstance(record, dict) or "kind" not in record:
-                continue
-            if record["kind"] == "start":
-                require_format(record["format"], path)
-            yield record, offset
+
+    tracking_uri: str | None = None
+    experiment_id: str | None = None
+    run_id: str | None = None
+    adopted: bool = False
 
 
-def seal(path: Path, offset: int) -> int:
-    """A checksum of the bytes just before `offset`, by which to know that place again."""
-    with path.open("rb") as file:
-        file.seek(max(0, offset - _SEALED_BYTES))
-        return zlib.crc32(file.read(min(offset, _SEALED_BYTES)))
+class _Record(Struct, tag_field="kind", kw_only=True, frozen=True):
+    """`time` is MLflow's timestamp too, so a point that is sent twice is the same point."""
+
+    time: int = field(default_factory=now)
 
 
-class Writer:
-    """Appends records. What a full disk refuses waits in memory for the next append."""
+class Start(_Record, tag="start", kw_only=True, frozen=True):
+    """The first record: what is trained, and where the run belongs.
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("ab+", buffering=0)
-        self._lock = threading.Lock()
-        self._unwritten = bytearray()
-        self.error: OSError | None = None
-        if self._file.seek(0, os.SEEK_END):
-            self._file.seek(-1, os.SEEK_END)
-            if self._file.read(1) != b"\n":
-                self._write(b"\n")
+    Attributes:
+        tracking_uri: Without credentials; None for an offline run that named no store.
+        has_rates: Whether checks have learning rates.
+        siblings: The params that siblings must share; None if no rule looks at siblings.
+        host_run: The user's own run, to log to or, if `nested`, under.
+        ends_host: Whether trackstop ends that run.
+        continues: The MLflow run of a training that began in another folder.
+    """
 
-    def append(self, kind: str, **fields: Any) -> Record:
-        """Stamp a record and hand it to the operating system, which outlives this process."""
-        record = {"kind": kind, "time": now(), **fields}
-        self._write(_encode(record).encode() + b"\n")
-        return record
+    format: int = FORMAT
+    token: str = field(default_factory=new_token)
+    monitor: str
+    mode: Mode
+    tracking_uri: str | None = None
+    experiment: str | None = None
+    experiment_id: str | None = None
+    name: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    params: dict[str, str] = field(default_factory=dict)
+    dataset: str | None = None
+    resume_key: str | None = None
+    has_rates: bool = False
+    siblings: list[str] | None = None
+    host_run: str | None = None
+    nested: bool = False
+    ends_host: bool = False
+    continues: Address | None = None
 
-    def close(self) -> None:
-        """Close the file."""
-        self._file.close()
 
-    def _write(self, data: bytes) -> None:
-        with self._lock:
-            self._unwritten += data
-            try:
-                while self._unwritten:
-                    del self._unwritten[: self._file.write(self._unwritten)]
-            except OSError as error:
-                if self.error is None:
-                    _log.warning(
-                        "trackstop: cannot write to %s (%s). Training goes on, and its records "
-                        "wait in memory: free some space.",
-                        self._file.name,
-                        error.strerror,
-                    )
-                self.error = error
-            else:
-                self.error = None
+class Resume(_Record, tag="resume", frozen=True):
+    """The run goes on for the `resumes`-th time. This cancels the ending before it."""
+
+    resumes: int
+    changed: Changes
+
+
+class EpochLimit(_Record, tag="epochs", frozen=True):
+    """The limit given to `epochs`, and the one before."""
+
+    limit: int
+    before: int | None
+
+
+class Points(_Record, tag="points", frozen=True):
+    """Values of `log`."""
+
+    points: list[Point]
+
+
+class Check(_Record, tag="check", frozen=True):
+    """One validation: the fields of the `Checked` event, and the regularizers' figures."""
+
+    index: int
+    epoch: int
+    value: float
+    metrics: dict[str, float]
+    rates: tuple[float, ...]
+    patience_counter: int
+    best_value: float | None
+    best_epoch: int | None
+    best_metrics: dict[str, float]
+    is_best: bool
+    regularization: dict[str, float]
+
+
+class Summary(_Record, tag="summary", frozen=True):
+    """Final figures."""
+
+    metrics: dict[str, float]
+
+
+class FileReady(_Record, tag="file", frozen=True):
+    """A file, or a folder of files, is whole and will not change.
+
+    Attributes:
+        path: Within the run's folder.
+        best: For best weights, the check that they belong to.
+    """
+
+    role: Role
+    path: str
+    checksum: str
+    best: Best | None = None
+
+
+class FileRemoved(_Record, tag="removed", frozen=True):
+    """A file that was announced has been superseded, and is deleted."""
+
+    path: str
+
+
+class ModelToRegister(Struct, frozen=True):
+    """The name to register the run's package under, and the package's format."""
+
+    name: str
+    format: str
+
+
+class End(_Record, tag="end", frozen=True):
+    """The block was left.
+
+    Attributes:
+        best: The check whose weights are on disk, whatever later checks have said.
+        note: Why the model was packaged as code, or is not registered.
+    """
+
+    reason: str
+    message: str
+    best: Best | None = None
+    model: ModelToRegister | None = None
+    note: str | None = None
+    token: str = field(default_factory=new_token)
+
+
+Record = Start | Resume | EpochLimit | Points | Check | Summary | FileReady | FileRemoved | End

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,9 +27,19 @@ _log = logging.getLogger("trackstop")
 
 @dataclass(frozen=True)
 class Weighted:
-    """A rank's mean over `weight` samples, for `check` when the ranks' shards differ in size."""
+    """A value for `run.check` when the ranks validate on different numbers of samples.
 
-    value: Any
+    The ranks' values are then averaged by weight instead of equally.
+
+    Args:
+        value: This rank's mean: a number or a one-element tensor.
+        weight: How many samples it is the mean of.
+
+    Example:
+        >>> run.check(val_loss=Weighted(loss_sum / samples, samples))  # doctest: +SKIP
+    """
+
+    value: SupportsFloat
     weight: float
 
     def __post_init__(self) -> None:
@@ -48,7 +58,7 @@ class Ranks:
         self.world = dist.get_world_size() if joined else 1
         self.rank = dist.get_rank() if joined else 0
         self.lead = self.rank == 0
-        self._group: Any = None
+        self._group: dist.ProcessGroup | None = None
         if self.world > 1:
             reminder = threading.Timer(_REMINDER_SECONDS, _log.warning, [_WAITING, self.rank])
             reminder.daemon = True
@@ -87,7 +97,7 @@ class Ranks:
         return value  # type: ignore[no-any-return]
 
     @torch.no_grad()
-    def copy_from_lead(self, values: Iterable[Any]) -> None:
+    def copy_from_lead(self, values: Iterable[object]) -> None:
         """Give each tensor, in place, the content that it has on rank 0."""
         self.gather("the restoring of the best weights", None)
         for tensor in values:

@@ -1,73 +1,137 @@
-"""Leaving a run's block: why it ended, and what becomes of the best weights."""
+"""Leaving a run's block: why it ended, what is registered, and the result."""
 
 import logging
 import shutil
 import sys
-from typing import Any
+from dataclasses import dataclass
 
-from trackstop.checkpoints.manager import Trainee
+from trackstop.checkpoints.files import newest
 from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
-from trackstop.events import Stopped
-from trackstop.journal.folder import RunFolder
-from trackstop.run.registration import Registration
+from trackstop.events import Result, Stopped
+from trackstop.journal import records
+from trackstop.journal.checksum import checksum
+from trackstop.journal.receipt import Outcome, Receipt
+from trackstop.run.loop import Loop
+from trackstop.run.opening import OpenRun
 from trackstop.run.signals import Terminated
+from trackstop.shipper.sync import sync_command
 from trackstop.store import names
 
 _log = logging.getLogger("trackstop")
 
 
-def cut_short(error: BaseException, terminated: bool) -> Stopped:
+@dataclass(frozen=True)
+class Ending:
+    """Why a run ended, and what becomes of its model. The fields are the end record's."""
+
+    stop: Stopped
+    model: records.ModelToRegister | None = None
+    note: str | None = None
+
+
+def cut_short(error: BaseException, *, terminated: bool) -> Ending:
     """The ending for an exception. Its text is left out, since it may hold anything."""
     optuna = sys.modules.get("optuna")
     if optuna and isinstance(error, optuna.TrialPruned):
-        return Stopped("pruned", "Optuna pruned the trial.")
-    if isinstance(error, KeyboardInterrupt):
-        return Stopped("interrupted", "Training was interrupted with Ctrl-C.")
-    if terminated or isinstance(error, Terminated):
-        return Stopped("interrupted", "Training was interrupted by SIGTERM.")
-    if isinstance(error, SystemExit) and error.code in (None, 0, Terminated().code):
-        return Stopped("interrupted", "Training was interrupted by sys.exit().")
-    return Stopped("error", f"Training failed with {type(error).__name__}.")
+        stop = Stopped("pruned", "Optuna pruned the trial.")
+    elif isinstance(error, KeyboardInterrupt):
+        stop = Stopped("interrupted", "Training was interrupted with Ctrl-C.")
+    elif terminated or isinstance(error, Terminated):
+        stop = Stopped("interrupted", "Training was interrupted by SIGTERM.")
+    elif isinstance(error, SystemExit) and error.code in (None, 0, Terminated().code):
+        stop = Stopped("interrupted", "Training was interrupted by sys.exit().")
+    else:
+        stop = Stopped("error", f"Training failed with {type(error).__name__}.")
+    return Ending(stop)
 
 
-def warn_if_non_finite(ending: Stopped, best: Best | None) -> None:
+def warn_if_non_finite(stop: Stopped, best: Best | None) -> None:
     """NaN ends a run without an exception, so it must not pass unnoticed."""
-    if ending.reason == "non_finite":
+    if stop.reason == "non_finite":
         kept = (
             f" The weights of epoch {best.epoch}, the best before that, are kept." if best else ""
         )
         _log.warning(
-            "trackstop: %s%s Look for too high a rate, or NaN in the data.", ending.message, kept
+            "trackstop: %s%s Look for too high a rate, or NaN in the data.", stop.message, kept
         )
 
 
-def package(
-    packager: Registration, name: str, trainee: Trainee, folder: RunFolder, ending: Stopped
-) -> dict[str, Any]:
-    """Package the best weights, and return the end record's `model` and `note`."""
-    if ending.reason in names.INELIGIBLE:
-        return {}
-    shutil.rmtree(folder.model, ignore_errors=True)
+def package_best(run: OpenRun, loop: Loop, stop: Stopped) -> Ending:
+    """Package the best weights and announce the package, if the run is to be registered."""
+    registration, recorder, folder = loop.registration, run.recorder, run.folder.package
+    if registration is None or recorder is None:
+        return Ending(stop)
+    if loop.state.best is None and stop.reason != "non_finite":
+        return _not_registered(stop, "No check counted, so there is no best: call run.check.")
+    if loop.state.best is None or stop.reason in names.INELIGIBLE:
+        return Ending(stop)
+    if folder.name in recorder.files:  # That of an ending before a resume.
+        recorder.append(records.FileRemoved(folder.name))
+    shutil.rmtree(folder, ignore_errors=True)
     try:
-        packaged = packager.package(trainee.best_weights(), folder.model)
+        package = registration.package(loop.checkpoints.best_weights(), folder)
+        recorder.append(records.FileReady("model", folder.name, checksum(folder)))
     except (TrackstopError, OSError) as error:
-        return not_registered(f"{error} Its best weights are kept.")
-    note = packaged.note and f"Packaged with its code, because pt2 cannot hold it: {packaged.note}."
-    return {"model": {"name": name, "format": packaged.format}, "note": note}
+        return _not_registered(stop, f"{error} Its best weights are kept.")
+    note = package.note and f"Packaged with its code, because pt2 cannot hold it: {package.note}."
+    return Ending(stop, records.ModelToRegister(registration.name, package.format), note)
 
 
-def not_registered(why: str) -> dict[str, Any]:
-    """Tell the user that no version is made, and return the end record's `note`."""
+def _not_registered(stop: Stopped, why: str) -> Ending:
     _log.warning("trackstop: the model is not registered. %s", why)
-    return {"note": f"Not registered. {why}"}
+    return Ending(stop, note=f"Not registered. {why}")
 
 
-def unsaved(why: str, best: Best) -> TrackstopError:
+def unsaved_best(best: Best, why: str) -> TrackstopError:
     """The error for best weights that could not be written even at the end."""
     return TrackstopError(
         f"The best weights (epoch {best.epoch}, {best.value:.6g}) could not be written: {why}. "
         "They are in the model now, so you can save them elsewhere. run.result describes the last "
         "weights that were written, and nothing is registered. Free some space, or pass "
         "directory= with a folder on another disk."
+    )
+
+
+def end_record(run: OpenRun, ending: Ending) -> records.End:
+    """The record of an ending. Its best is the one on disk, whatever later checks have said."""
+    weights = run.history.newest_file("best")
+    best, stop = weights.best if weights else None, ending.stop
+    return records.End(str(stop.reason), str(stop.message), best, ending.model, ending.note)
+
+
+def result_of(run: OpenRun, end: records.End) -> Result:
+    """The outcome, as far as it has been delivered by now."""
+    folder, best = run.folder, end.best
+    delivered = folder.delivered_history()
+    synced = bool(delivered and delivered.end and delivered.end.token == end.token)
+    if synced:
+        outcome = Receipt.load(folder.receipt).outcome
+    else:
+        weights = newest(folder.path, "best")
+        outcome = Outcome(checkpoint=str(weights.files()[0]) if weights else None, note=end.note)
+    address, version = folder.address(), outcome.version
+    return Result(
+        reason=end.reason,
+        message=end.message,
+        best_value=best.value if best else None,
+        best_epoch=best.epoch if best else None,
+        best_metrics=best.metrics if best else {},
+        run_id=address.run_id,
+        model_uri=f"models:/{end.model.name}/{version}" if end.model and version else None,
+        version=version,
+        checkpoint=outcome.checkpoint,
+        synced=synced,
+        tracking_uri=address.tracking_uri or run.start.tracking_uri,
+        note=outcome.note,
+    )
+
+
+def warn_of_pending(run: OpenRun) -> None:
+    """Say that delivery is not complete, and how to complete it."""
+    _log.warning(
+        "trackstop: MLflow does not have all of this run yet. %s Nothing is lost; to finish the "
+        "job, run: %s",
+        run.shipper.problem or "Delivery was not making progress, or was interrupted.",
+        sync_command(run.folder.path.parent),
     )

@@ -1,198 +1,211 @@
-"""A run's parts on one rank: opening them when the block is entered, and closing them."""
+"""A run's life cycle on one rank: what happens when its block is entered, and when it is left."""
 
 import logging
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
-from trackstop.checkpoints.manager import Trainee
+from trackstop.checkpoints.manager import CheckpointManager
 from trackstop.errors import TrackstopError
 from trackstop.events import Finished, Result, Started, Stopped
-from trackstop.journal.folder import RunFolder
 from trackstop.journal.records import FORMAT
 from trackstop.model.ranks import Ranks
 from trackstop.run import ending
-from trackstop.run.listeners import Audience
+from trackstop.run.ending import Ending
+from trackstop.run.listeners import Listeners
 from trackstop.run.loop import Loop
-from trackstop.run.recorder import Logbook
+from trackstop.run.opening import OpenRun, open_run
+from trackstop.run.progress import Progress, RunState, read_progress
 from trackstop.run.signals import Signals
-from trackstop.run.store_options import Destination
-from trackstop.run.training_options import Setup
+from trackstop.run.store_options import StoreOptions
+from trackstop.run.training_options import TrainingOptions
 from trackstop.shipper.sync import sync_command
 
 _log = logging.getLogger("trackstop")
 
 
-class Training:
-    """Everything that exists between `open` and `close`.
+class Lifecycle:
+    """Builds a run's parts and takes them down. Creating it takes hold of the run's folder.
+
+    Args:
+        training: What is trained.
+        store: Where it is recorded.
+        listeners: Who hears of it.
+        restored: An earlier `state_dict` to go on from.
+        distributed: Whether other ranks take part.
 
     Attributes:
-        logbook: On rank 0 only.
+        loop: Takes the checks and epochs, after `start`.
+        finished_before: Whether the resume key's run had finished, so that nothing is trained.
         result: The outcome, after `close`.
     """
 
     loop: Loop
-    trainee: Trainee
 
     def __init__(
         self,
-        setup: Setup,
-        to: Destination,
-        audience: Audience,
-        loaded: Mapping[str, Any] | None,
+        training: TrainingOptions,
+        store: StoreOptions,
+        listeners: Listeners,
+        restored: RunState | None,
         *,
         distributed: bool,
     ) -> None:
-        """Take hold of the run's folder. `loaded` is an earlier `state_dict`."""
-        self._setup, self._to, self._audience, self._loaded = setup, to, audience, loaded
-        self.logbook: Logbook | None = None
         self.result: Result | None = None
+        self._training, self._store, self._listeners = training, store, listeners
+        self._restored = restored
+        self._run: OpenRun | None = None  # On rank 0 only.
         self._hooks = ExitStack()
         self._started = False
-        self._last_progress: dict[str, Any] | None = None
+        self._final_progress: Progress | None = None
         with ExitStack() as resources:
             self._ranks = Ranks(distributed)
             resources.callback(self._ranks.close)
-            self.signals = Signals(by_agreement=self._ranks.world > 1)
-            self.signals.install()
-            resources.callback(self.signals.uninstall)
-            self._folder, self._earlier_ending = self._ranks.from_lead(
-                lambda: self._hold(resources)
-            )
+            self._signals = Signals(by_agreement=self._ranks.world > 1)
+            self._signals.install()
+            resources.callback(self._signals.uninstall)
+            self._folder, self._earlier_stop = self._ranks.from_lead(lambda: self._open(resources))
             self._resources = resources.pop_all()
+        self.finished_before = self._earlier_stop is not None
 
-    @property
-    def finished_before(self) -> bool:
-        """Whether the resume key's run had finished, so that nothing is trained."""
-        return self._earlier_ending is not None
-
-    def open(self) -> None:
-        """Restore what a resume has, install the hooks and start delivery."""
-        setup, ranks, resumable = self._setup, self._ranks, self._to.resume is not None
-        held = (setup.model, setup.optimizers, setup.extras)
-        self.trainee = Trainee(*held, ranks, self._folder.path, resumable=resumable)
-        self._resources.callback(self.trainee.close)
-        parts = (self.trainee, ranks, self.logbook, self._audience, self.signals)
-        self.loop = Loop(setup, *parts, resumable=resumable)
-        self._restore()
-        if self.logbook:
-            self.logbook.ship()
-        self._started = True
-        controllers = setup.controllers
-        self._audience.tell(
-            Started(self._to.name, controllers.monitor, controllers.mode, self.loop.epoch)
+    def start(self) -> None:
+        """Install the hooks, restore what a resume has, and start delivery."""
+        run, training, resumable = self._run, self._training, self._store.resume is not None
+        recorder, shipper = (run.recorder, run.shipper) if run else (None, None)
+        checkpoints = CheckpointManager(
+            training.objects, self._ranks, self._folder, recorder, resumable=resumable
         )
+        self._resources.callback(checkpoints.close)
+        self.loop = Loop(
+            options=training,
+            ranks=self._ranks,
+            signals=self._signals,
+            listeners=self._listeners,
+            checkpoints=checkpoints,
+            recorder=recorder,
+            shipper=shipper,
+            resumable=resumable,
+        )
+        self._restore()
+        if run:
+            run.shipper.start(own_run=not self.finished_before or run.folder.is_pending())
+        self._started = True
+        monitor, mode = training.controllers.monitor, training.controllers.mode
+        self._listeners.notify(Started(self._store.name, monitor, mode, self.loop.position.epoch))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> RunState:
         """The run's identity and its progress, now or as it ended."""
-        progress = self._last_progress or self.loop.state_dict()
-        bookmark = self.logbook and self.logbook.bookmark()
-        return {"format": FORMAT, "bookmark": bookmark, "progress": progress}
+        return RunState(
+            format=FORMAT,
+            bookmark=self._run.bookmark() if self._run else None,
+            progress=self._final_progress or self.loop.progress(),
+        )
 
     def close(self, error: BaseException | None) -> None:
         """Record the ending and wait for its delivery. After an error no rank waits for others."""
-        since = time.monotonic()
+        left_at = time.monotonic()
         with self._resources:
             if error is not None:
-                self.signals.mute_children()
+                self._signals.ignore_dead_workers()
             try:
-                with self.signals.held():
+                with self._signals.deferred():
                     failure = self._end(error)
-                if self.logbook:
-                    self.logbook.await_delivery(since)
+                if self._run:
+                    self._run.shipper.wait(left_at)
             finally:
-                if self.logbook and self.logbook.ending:
-                    self.result = self.logbook.result()
+                self._read_result()
             if error is None:
                 self.result = self._ranks.from_lead(lambda: self.result)
         if self._started and self.result:
-            self._audience.tell(Finished(self.result))
+            self._listeners.notify(Finished(self.result))
         if failure:
             raise failure
 
-    def _hold(self, resources: ExitStack) -> tuple[RunFolder, Stopped | None]:
-        bookmark = self._loaded["bookmark"] if self._loaded else None
-        self.logbook = logbook = Logbook(self._to, self._setup.start_record(), bookmark)
-        resources.callback(logbook.close)
-        self._audience.show(sync_command(logbook.folder.path.parent))
-        end = logbook.ending if logbook.finished else None
-        return logbook.folder, Stopped(end["reason"], end["message"]) if end else None
+    def _open(self, resources: ExitStack) -> tuple[Path, Stopped | None]:
+        """On rank 0. Return the run's folder, and how the run ended if it had finished before."""
+        bookmark = self._restored["bookmark"] if self._restored else None
+        run = self._run = open_run(self._store, self._training, bookmark, resources)
+        self._listeners.add_display(sync_command(run.folder.path.parent))
+        end = run.history.end
+        return run.folder.path, Stopped(end.reason, end.message) if end else None
 
     def _restore(self) -> None:
-        loop, trainee = self.loop, self.trainee
-        if self.finished_before:
-            best = trainee.recall_best()
-            loop.standing = replace(loop.standing, best=best, stopped=self._earlier_ending)
-            if best:
-                trainee.restore_best()
-            if self.logbook:
+        if self._earlier_stop:
+            self.loop.take_result_of(self._earlier_stop)
+            if self._ranks.lead:
                 _log.warning(
                     "trackstop: the run with resume=%r has finished, so nothing is trained or "
                     "recorded: this is its result. To train again, use another key.",
-                    self._to.resume,
+                    self._store.resume,
                 )
             return
-        loop.attach(self._hooks)
-        if progress := self._loaded["progress"] if self._loaded else trainee.restore_state():
-            loop.load_state_dict(progress)
+        self.loop.attach(self._hooks)
+        if self._restored:
+            self.loop.restore(read_progress(self._restored["progress"], self._restored["format"]))
+        else:
+            self.loop.resume()
 
     def _end(self, error: BaseException | None) -> TrackstopError | None:
         """Record the ending; return the error to raise if the best weights could not be saved."""
-        fields: dict[str, Any] = {}
         failure = None
         try:
             with self._hooks:
-                self._audience.hush()
+                self._listeners.end_live_display()
                 if self._started and not self.finished_before:
-                    self._last_progress = self.loop.state_dict()
+                    self._final_progress = self.loop.progress()
             if error is None:
-                stopped, fields = self._conclude()
-                error = failure = self._unsaved()
-        except BaseException as late:
-            error = late
+                outcome = self._conclude()
+                error = failure = self._unsaved_best()
+        except BaseException as later_error:
+            error = later_error
             raise
         finally:
             if error is not None:
                 # torchrun sends SIGTERM to the others when a rank fails, which is no interruption.
-                terminated = self.signals.terminating and self._ranks.world == 1
-                stopped, fields = ending.cut_short(error, terminated), {}
-            self._record(stopped, fields)
+                terminated = self._signals.terminating and self._ranks.world == 1
+                outcome = ending.cut_short(error, terminated=terminated)
+            self._record(outcome)
         return failure
 
-    def _record(self, stopped: Stopped, fields: Mapping[str, Any]) -> None:
-        self.result = Result(stopped.reason, stopped.message)
+    def _conclude(self) -> Ending:
+        """The loop is over: restore the best weights and package them."""
+        loop, run = self.loop, self._run
+        stop, best = self._training.controllers.ending(loop.state), loop.state.best
+        loop.checkpoints.discard_unfinished()
+        if best:
+            loop.checkpoints.restore_best()
+        if best and not self.finished_before:
+            loop.checkpoints.join_shards(best)
+        if run is None or run.recorder is None:
+            return Ending(stop)
+        run.recorder.points.close()
+        run.shipper.hurry()  # The last points travel while the model is packaged.
+        ending.warn_if_non_finite(stop, best)
+        return ending.package_best(run, loop, stop)
+
+    def _unsaved_best(self) -> TrackstopError | None:
+        checkpoints, best = self.loop.checkpoints, self.loop.state.best
+        checkpoints.flush()
+        error = checkpoints.write_error
+        why = self._ranks.from_lead(lambda: str(error) if error else None)
+        return ending.unsaved_best(best, why) if best and why else None
+
+    def _record(self, outcome: Ending) -> None:
+        self.result = Result(outcome.stop.reason, outcome.stop.message)
         try:
             if self._started:
-                self.trainee.flush()
+                self.loop.checkpoints.finish()
         finally:  # A further Ctrl-C gives up the write, but not the record.
-            if self.logbook:
-                self.logbook.end(stopped.reason, stopped.message, **fields)
+            if run := self._run:
+                if run.recorder:
+                    run.recorder.end(ending.end_record(run, outcome))
+                run.shipper.hurry()
 
-    def _conclude(self) -> tuple[Stopped, dict[str, Any]]:
-        """The loop is over: restore the best weights and package them."""
-        loop, trainee, register = self.loop, self.trainee, self._setup.register
-        stopped, best = self._setup.controllers.ending(loop.standing), loop.standing.best
-        trainee.discard_unfinished()
-        if best:
-            trainee.restore_best()
-        if best and not self.finished_before:
-            trainee.gather_best(best)
-        if self.finished_before or not self.logbook:
-            return stopped, {}
-        self.logbook.last_points()
-        ending.warn_if_non_finite(stopped, best)
-        if register and loop.packager and best:
-            packager = loop.packager
-            return stopped, ending.package(packager, register.name, trainee, self._folder, stopped)
-        if register and stopped.reason != "non_finite":
-            why = "No check counted, so there is no best: call run.check."
-            return stopped, ending.not_registered(why)
-        return stopped, {}
-
-    def _unsaved(self) -> TrackstopError | None:
-        trainee, best = self.trainee, self.loop.standing.best
-        trainee.flush()
-        why = self._ranks.from_lead(lambda: trainee.unsaved and str(trainee.unsaved))
-        return ending.unsaved(str(why), best) if best and why else None
+    def _read_result(self) -> None:
+        run = self._run
+        if run is None or run.history.end is None:
+            return
+        self.result = ending.result_of(run, run.history.end)
+        on_disk = run.recorder is None or run.recorder.is_written
+        if on_disk and not (self.result.synced or self._store.offline):
+            ending.warn_of_pending(run)

@@ -63,7 +63,7 @@ def _fields(value: object) -> Mapping[Any, Any] | None:
     return None
 
 
-def _leaves(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _leaves(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, object]]:
     for key, value in fields.items():
         if inner := _fields(value):
             yield from _leaves(inner, f"{prefix}{key}.")
@@ -71,7 +71,7 @@ def _leaves(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
             yield f"{prefix}{key}", value
 
 
-def _masked(key: str, value: Any) -> Any:
+def _masked(key: str, value: object) -> object:
     if value is None or isinstance(value, bool):
         return value
     if is_secret(key, value):
@@ -81,5 +81,6 @@ def _masked(key: str, value: Any) -> Any:
     if isinstance(value, set | frozenset):  # Their order changes from process to process.
         return sorted(value, key=repr)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
-        return (tuple if isinstance(value, tuple) else list)(_masked("", item) for item in value)
+        items = [_masked("", item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     return value

@@ -4,126 +4,201 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 from trackstop.controllers.combined import Decision
 from trackstop.errors import TrackstopError, require, require_choice, require_int
 from trackstop.events import Event, Result
 from trackstop.journal.records import FORMAT
 from trackstop.model.ranks import Weighted
-from trackstop.run.lifecycle import Training
-from trackstop.run.listeners import Audience
+from trackstop.run.lifecycle import Lifecycle
+from trackstop.run.listeners import Listeners
+from trackstop.run.progress import RunState
 from trackstop.run.scalars import merged, scalar
-from trackstop.run.store_options import Destination
-from trackstop.run.training_options import Setup
+from trackstop.run.store_options import StoreOptions
+from trackstop.run.training_options import TrainingOptions
 
 _STEPS = range(2**63 - 1)
 
+Metrics = Mapping[str, SupportsFloat]
+
 
 class Run:
-    """One training, as `track` returns it. Under torch.distributed, every rank has one."""
+    """One training, as `track` returns it. Under torch.distributed, every rank has one.
+
+    Enter it with `with`. Leaving the block puts the best weights back into the model, registers
+    it if that was asked for, and waits for MLflow to have everything.
+
+    Example:
+        >>> with ts.track(model, optimizer, stop=ts.EarlyStopping(7)) as run:  # doctest: +SKIP
+        ...     for epoch in run.epochs(100):
+        ...         run.log(train_loss=train_one_epoch())
+        ...         run.check(val_loss=evaluate(model))
+        >>> run.result.reason  # doctest: +SKIP
+        'patience'
+    """
 
     def __init__(
-        self, setup: Setup, to: Destination, audience: Audience, distributed: bool
+        self,
+        training: TrainingOptions,
+        store: StoreOptions,
+        listeners: Listeners,
+        distributed: bool,
     ) -> None:
         require_choice("distributed", distributed, (True, False))
-        self._setup, self._to, self._audience = setup, to, audience
+        self._training, self._store, self._listeners = training, store, listeners
         self._distributed = distributed
-        self._loaded: Mapping[str, Any] | None = None
-        self._training: Training | None = None
-        self._open = False
+        self._restored: RunState | None = None
+        self._lifecycle: Lifecycle | None = None
+        self._in_block = False
 
     def log(
         self,
-        mapping: Mapping[str, Any] | None = None,
+        mapping: Metrics | None = None,
         /,
         *,
         step: int | None = None,
-        **metrics: Any,
+        **metrics: SupportsFloat,
     ) -> None:
-        """Record metrics, without judging them. Each key counts its own steps from 0.
+        """Record metrics, without judging them. Under torch.distributed, rank 0's are recorded.
 
-        Values are numbers or one-element tensors on any device; a GPU is not waited for. After
-        `step`, a key counts on from there. Under torch.distributed, rank 0's values are recorded.
+        Args:
+            mapping: Metrics whose names are no Python identifiers.
+            step: Their place on the x axis. By default each key counts its own steps, from 0 or
+                on from the last `step` that it was given.
+            **metrics: Numbers, or one-element tensors on any device. A GPU is not waited for.
+
+        Example:
+            >>> run.log({"loss/box": box_loss}, train_loss=loss)  # doctest: +SKIP
         """
-        logbook = self._inside("log").logbook
-        if mapping is not None:
-            metrics = merged(mapping, metrics)
-        for key, value in metrics.items():
+        recorder = self._inside("log").loop.recorder
+        values: dict[str, Any] = metrics if mapping is None else merged(mapping, metrics)
+        for key, value in values.items():
             if type(value) is not float:
-                metrics[key] = scalar(key, value)
+                values[key] = scalar(key, value)
         if step is not None:
-            whole = type(step) is int or isinstance(step, Integral)
+            whole = type(step) is int or isinstance(step, Integral)  # The first test is faster.
             require(whole and int(step) in _STEPS, "step", step, "a whole number of at least 0")
             step = int(step)
-        if logbook and logbook.points:
-            logbook.points.add(step, metrics)
+        if recorder:
+            recorder.points.add(step, values)
 
-    def check(self, mapping: Mapping[str, Any] | None = None, /, **metrics: Any) -> Decision:
-        """Report one validation, which must include the monitor, and get the verdict on it.
+    def check(self, mapping: Metrics | None = None, /, **metrics: SupportsFloat) -> Decision:
+        """Report one validation. The rules judge it, and the weights are kept if it is the best.
 
         Outside `epochs`, each check also ends an epoch. Under torch.distributed every rank must
         call it, and the metrics are averaged; see `Weighted`.
+
+        Args:
+            mapping: Metrics whose names are no Python identifiers.
+            **metrics: Numbers or one-element tensors. The monitor must be among them.
+
+        Returns:
+            Whether to stop, and whether this was the best.
+
+        Example:
+            >>> run.check(val_loss=0.31, val_accuracy=0.92).is_best  # doctest: +SKIP
+            True
         """
         return self._check(merged({} if mapping is None else mapping, metrics))
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Yield 0 to ``n - 1``, from the resumed epoch on, until a rule says stop."""
+        """Yield 0 to ``n - 1``, from the resumed epoch on, until a rule says stop.
+
+        Rates decay between the epochs. A later call counts on from the earlier one.
+
+        Example:
+            >>> for epoch in run.epochs(100):  # doctest: +SKIP
+            ...     train_one_epoch()
+            ...     run.check(val_loss=evaluate(model))
+        """
         require_int("n", n, 0)
         return self._inside("epochs").loop.epochs(int(n))
 
     def restore_best(self) -> None:
-        """Put the best weights into the model now, as leaving the block will. All ranks call it."""
-        training = self._inside("restore_best")
-        if training.loop.standing.best is None:
-            raise TrackstopError("There is no best to restore yet: no check has counted as one.")
-        with training.signals.held():
-            training.trainee.restore_best()
+        """Put the best weights into the model now, as leaving the block will. All ranks call it.
 
-    def summary(self, mapping: Mapping[str, Any] | None = None, /, **metrics: Any) -> None:
-        """Record final figures, such as a test score after `restore_best`."""
-        logbook = self._inside("summary").logbook
+        Example:
+            >>> run.restore_best()  # doctest: +SKIP
+            >>> run.summary(test_loss=test(model))  # doctest: +SKIP
+        """
+        loop = self._inside("restore_best").loop
+        if loop.state.best is None:
+            raise TrackstopError("There is no best to restore yet: no check has counted as one.")
+        with loop.signals.deferred():
+            loop.checkpoints.restore_best()
+
+    def summary(self, mapping: Metrics | None = None, /, **metrics: SupportsFloat) -> None:
+        """Record final figures, given as for `log`, such as a test score after `restore_best`.
+
+        Example:
+            >>> run.summary(test_accuracy=0.97)  # doctest: +SKIP
+        """
+        hint = " For a test score, call run.restore_best() there first."
+        recorder = self._inside("summary", hint).loop.recorder
         given = merged({} if mapping is None else mapping, metrics)
         figures = {key: float(scalar(key, value)) for key, value in given.items()}
-        if logbook:
-            logbook.summary(figures)
+        if recorder:
+            recorder.summary(figures)
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress. After a resume, a plain loop starts from it."""
-        return (self._training or self._inside("epoch")).loop.epoch
+        """The epoch in progress. After a resume, a plain loop starts from it.
+
+        Example:
+            >>> for epoch in range(run.epoch, 100):  # doctest: +SKIP
+            ...     ...
+        """
+        return (self._lifecycle or self._inside("epoch")).loop.position.epoch
 
     @property
     def result(self) -> Result:
-        """What happened. It is there once the block has been left, also by an exception."""
-        if self._training is None or self._training.result is None:
-            raise TrackstopError("run.result is there after the `with` block; read it outside.")
-        return self._training.result
+        """What happened. It is there once the block has been left, also by an exception.
 
-    def state_dict(self) -> dict[str, Any]:
+        Example:
+            >>> run.result.model_uri  # doctest: +SKIP
+            'models:/digits-mlp/3'
+        """
+        if self._lifecycle is None or self._lifecycle.result is None:
+            raise TrackstopError("run.result is there after the `with` block; read it outside.")
+        return self._lifecycle.result
+
+    def state_dict(self) -> RunState:
         """The run's identity and counters as plain data, for a checkpoint that is not trackstop's.
 
         It can be taken after the block too. Only rank 0's can be loaded. It holds no weights.
-        """
-        return (self._training or self._inside("state_dict")).state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Before the block is entered: go on with the run of `state_dict`, even if it had ended."""
-        if self._training or self._to.resume is not None:
+        Example:
+            >>> torch.save(run.state_dict(), "run.pt")  # doctest: +SKIP
+        """
+        return (self._lifecycle or self._inside("state_dict")).state_dict()
+
+    def load_state_dict(self, state: RunState) -> None:
+        """Before the block is entered: go on with the run of `state_dict`, even if it had ended.
+
+        Example:
+            >>> run = ts.track(model, optimizer)  # doctest: +SKIP
+            >>> run.load_state_dict(torch.load("run.pt"))  # doctest: +SKIP
+        """
+        if self._lifecycle or self._store.resume is not None:
             raise TrackstopError("Load the state before the `with` block, and leave resume= out.")
         require(state["format"] <= FORMAT, "state", state["format"], "it to a later trackstop")
-        self._loaded = state
+        self._restored = state
 
     def __enter__(self) -> Self:
-        if self._training:
+        if self._lifecycle:
             raise TrackstopError("A run can be entered once: call ts.track(...) again for another.")
         self._pid = os.getpid()
-        self._training = training = Training(
-            self._setup, self._to, self._audience, self._loaded, distributed=self._distributed
+        self._lifecycle = Lifecycle(
+            self._training,
+            self._store,
+            self._listeners,
+            self._restored,
+            distributed=self._distributed,
         )
-        self._open = True
+        self._in_block = True
         try:
-            training.open()
+            self._lifecycle.start()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -136,37 +211,38 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         if os.getpid() == self._pid:  # Not so in a forked child that leaves its parent's block.
-            training, self._open = self._inside("__exit__"), False
-            training.close(error)
+            lifecycle = self._inside("__exit__")
+            self._in_block = False
+            lifecycle.close(error)
 
-    def _inside(self, method: str) -> Training:
-        if self._open and self._training:
-            return self._training
-        hint = " For a test score, call run.restore_best() there first." * (method == "summary")
+    def _inside(self, method: str, hint: str = "") -> Lifecycle:
+        if self._in_block and self._lifecycle:
+            return self._lifecycle
         raise TrackstopError(f"Use run.{method} inside `with ts.track(...) as run:`.{hint}")
 
-    def _check(self, metrics: Mapping[str, Any], verdict: Sequence[Event] = ()) -> Decision:
-        training, shares = self._inside("check"), {}
+    def _check(self, metrics: Metrics, outside_events: Sequence[Event] = ()) -> Decision:
+        lifecycle, weighted = self._inside("check"), {}
         for key, value in metrics.items():
-            number, weight = (value.value, value.weight) if type(value) is Weighted else (value, 1)
-            shares[key] = float(scalar(key, number)), weight
-        if training.finished_before:
-            return training.loop.standing.decision
-        return training.loop.check(shares, verdict)
+            if isinstance(value, Weighted):
+                weighted[key] = float(scalar(key, value.value)), value.weight
+            else:
+                weighted[key] = float(scalar(key, value)), 1.0
+        if lifecycle.finished_before:
+            return lifecycle.loop.state.decision
+        return lifecycle.loop.check(weighted, outside_events)
 
-    def _check_judged(
+    def _check_classic(
         self, loss: float, judge: Callable[[dict[str, Any]], Sequence[Event]]
     ) -> Decision:
-        """`check` for the classic stopper, whose `judge` may keep its state in the dict it gets."""
-        training, controllers = self._inside("check"), self._setup.controllers
-        require(
-            controllers.mode == "min", "mode", controllers.mode, "a run that minimises its monitor"
-        )
-        verdict = () if training.finished_before else judge(training.loop.memo)
-        return self._check({controllers.monitor: loss}, verdict)
+        """`check` for the classic stopper, whose `judge` keeps its counters in the dict it gets."""
+        lifecycle, controllers = self._inside("check"), self._training.controllers
+        mode = controllers.mode
+        require(mode == "min", "mode", mode, "a run that minimises its monitor")
+        events = () if lifecycle.finished_before else judge(lifecycle.loop.classic_state)
+        return self._check({controllers.monitor: loss}, events)
 
     def _reach(self, epoch: int, limit: int | None) -> Decision:
         """`epochs` for the framework adapters, whose loops may have no limit or outlast a stop."""
         loop = self._inside("epochs").loop
-        loop.reach(epoch, limit)
-        return loop.standing.decision
+        loop.follow(epoch, limit)
+        return loop.state.decision

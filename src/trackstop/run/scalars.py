@@ -1,8 +1,9 @@
 """Turning what users log into numbers, without waiting for a GPU or holding a graph."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class Pending:
         return float(self._value.item())
 
 
-def scalar(key: str, value: Any) -> float | Pending:
+def scalar(key: str, value: object) -> float | Pending:
     """Read a Python or NumPy number, or a one-element tensor or array."""
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not (value.is_complex() or value.is_meta):
@@ -53,7 +54,9 @@ def scalar(key: str, value: Any) -> float | Pending:
     )
 
 
-def merged(mapping: Any, metrics: dict[str, Any]) -> dict[str, Any]:
+def merged(
+    mapping: Mapping[str, SupportsFloat], metrics: Mapping[str, SupportsFloat]
+) -> dict[str, SupportsFloat]:
     """The metrics of one call, given as a mapping, as keywords or both."""
     if not hasattr(mapping, "keys"):
         raise TypeError(

@@ -1,8 +1,8 @@
 """The settings of rules, schedulers and optimizers, as params."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,25 +12,25 @@ from trackstop.controllers.decay import Schedule
 from trackstop.controllers.stopping import AllOf
 from trackstop.optim import schedulers
 
-Settings = dict[str, Any]
+Settings = dict[str, object]
 
 # For each optimizer, its settings when a run began and when it ended.
-_journeys: WeakKeyDictionary[Optimizer, tuple[Settings, Settings]] = WeakKeyDictionary()
+_before_and_after: WeakKeyDictionary[Optimizer, tuple[Settings, Settings]] = WeakKeyDictionary()
 
 
-def described(option: str, items: Sequence[object]) -> Settings:
+def describe(option: str, items: Sequence[object]) -> Settings:
     """`stop` names the first item and `stop.patience` is its setting; the next is `stop.1`."""
     params: Settings = {}
     for index, item in enumerate(items):
         key = f"{option}.{index}" if index else option
-        settings: Mapping[str, Any] = {}
+        settings: Mapping[str, object] = {}
         if isinstance(item, Schedule):
             settings = {"every": item.every, **schedulers.settings_of(item.scheduler)}
             item = item.scheduler
         elif isinstance(item, AllOf):
-            settings = described("rule", item.rules)
+            settings = describe("rule", item.rules)
         elif isinstance(item, Optimizer):
-            settings = as_chosen(item)
+            settings = _initial_settings(item)
         elif dataclasses.is_dataclass(item):
             settings = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         params[key] = type(item).__name__
@@ -38,16 +38,21 @@ def described(option: str, items: Sequence[object]) -> Settings:
     return params
 
 
-def as_chosen(optimizer: Optimizer) -> Settings:
+@contextmanager
+def remembering_initial(optimizer: Optimizer) -> Iterator[None]:
+    """Span a run, so that a notebook's cell has the same params when it is run again."""
+    before = _initial_settings(optimizer)
+    try:
+        yield
+    finally:
+        _before_and_after[optimizer] = before, _settings(optimizer)
+
+
+def _initial_settings(optimizer: Optimizer) -> Settings:
     """An optimizer's settings, without what an earlier run in this process has made of them."""
     now = _settings(optimizer)
-    began, ended = _journeys.get(optimizer, (now, now))
-    return began if now == ended else now
-
-
-def note_journey(optimizer: Optimizer, began: Settings) -> None:
-    """At the end of a run: so that a notebook's cell has the same params when it is run again."""
-    _journeys[optimizer] = began, _settings(optimizer)
+    before, after = _before_and_after.get(optimizer, (now, now))
+    return before if now == after else now
 
 
 def _settings(optimizer: Optimizer) -> Settings:
@@ -61,7 +66,7 @@ def _settings(optimizer: Optimizer) -> Settings:
     return settings
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return f"{value.item():.7g}" if value.numel() == 1 else value.tolist()
     return tuple(map(_plain, value)) if isinstance(value, tuple) else value

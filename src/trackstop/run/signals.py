@@ -3,10 +3,11 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
+
+_Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class Terminated(SystemExit):
@@ -28,9 +29,9 @@ class Signals:
         self.terminating = False
         self._by_agreement = by_agreement
         self._pid = os.getpid()
-        self._previous: dict[int, Any] = {}
-        self._holding = False
-        self._held: list[int] = []
+        self._previous: dict[int, _Handler] = {}
+        self._deferring = False
+        self._pending: list[int] = []
 
     def install(self) -> None:
         """Take over the signals, where Python allows it and they are not ignored."""
@@ -39,7 +40,7 @@ class Signals:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._handle)
 
-    def mute_children(self) -> None:
+    def ignore_dead_workers(self) -> None:
         """Silence torch's handler, which raises wherever the process is when a worker is killed.
 
         A scheduler sends SIGTERM to the DataLoader's workers too.
@@ -59,25 +60,25 @@ class Signals:
         self._pid = 0
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         """Put off the first signal until the block is over. A second one acts at once."""
-        outer, self._holding = self._holding, True
+        outer, self._deferring = self._deferring, True
         try:
             yield
         finally:
-            self._holding = outer
-            if self._held and not outer:
-                self._handle(self._held.pop(), None)
+            self._deferring = outer
+            if self._pending and not outer:
+                self._handle(self._pending.pop(), None)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number not in (signal.SIGINT, signal.SIGTERM):
             return
         previous = self._previous[number]
         ours = os.getpid() == self._pid  # Not in a forked worker, nor once the run is over.
-        if ours and self._holding and not self._held:
-            self._held.append(number)
+        if ours and self._deferring and not self._pending:
+            self._pending.append(number)
             return
-        self._held.clear()
+        self._pending.clear()
         if ours and number == signal.SIGTERM:
             self.terminating = True
         if callable(previous):
@@ -88,5 +89,5 @@ class Signals:
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
         if ours and number == signal.SIGTERM and not self._by_agreement:
-            self.mute_children()
+            self.ignore_dead_workers()
             raise Terminated

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
+from trackstop.checkpoints.extras import Extra
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
+from trackstop.optim.regularizers import Regularizer
 from trackstop.packaging.options import Register
-from trackstop.run.listeners import Audience, Listener
+from trackstop.run.listeners import Listener, Listeners
 from trackstop.run.run import Run
-from trackstop.run.store_options import Destination
-from trackstop.run.training_options import Setup
+from trackstop.run.store_options import StoreOptions
+from trackstop.run.training_options import Decay, TrainingOptions
 
 
 def track(
@@ -21,18 +22,18 @@ def track(
     *,
     experiment: str | None = None,
     name: str | None = None,
-    tags: Mapping[str, Any] | None = None,
+    tags: Mapping[str, object] | None = None,
     params: object = None,
     monitor: str = "val_loss",
     mode: Mode | None = None,
     ties: Ties = "miss",
     ignore_first: int = 0,
     stop: StopRule | Sequence[StopRule] | None = None,
-    decay: Any = None,
-    regularize: Any = None,
+    decay: Decay | Sequence[Decay] | None = None,
+    regularize: Regularizer | Sequence[Regularizer] | None = None,
     register: str | Register | None = None,
     resume: str | None = None,
-    state: Any = None,
+    state: Extra | Sequence[Extra] | Mapping[str, Extra] | None = None,
     dataset: str | None = None,
     nested: bool = False,
     run_id: str | None = None,
@@ -56,7 +57,8 @@ def track(
         monitor: The metric of `check` that defines best.
         mode: "min" or "max"; it may be left out for a name that ends in "loss".
         ties: With "improve", an equal value is a new best and resets patience.
-        ignore_first: So many checks are logged, but cannot be best or count for a rule.
+        ignore_first: How many checks at the start are logged, but cannot
+            be best or count for a rule.
         stop: A stop rule, or a list of which any ends the run.
         decay: A rate controller or torch scheduler, or a list. trackstop steps them.
         regularize: A regularizer, or a list.
@@ -75,11 +77,25 @@ def track(
         progress: False silences the display and the summary, but not warnings.
         distributed: False tracks this process alone, although torch.distributed is in use.
 
+    Returns:
+        The run. Nothing happens until it is entered.
+
     Raises:
         ValueError: An option is wrong. Nothing has been started or written.
+
+    Example:
+        >>> import tempfile, torch, trackstop as ts
+        >>> model = torch.nn.Linear(4, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     local = {"offline": True, "directory": folder, "progress": False}
+        ...     with ts.track(model, stop=ts.EarlyStopping(2), **local) as run:
+        ...         for epoch in run.epochs(100):
+        ...             decision = run.check(val_loss=abs(epoch - 3))
+        >>> run.result.reason, run.result.best_epoch
+        ('patience', 3)
     """
-    audience = Audience(listeners, progress)
-    to = Destination(
+    all_listeners = Listeners(listeners, progress)
+    store = StoreOptions(
         experiment=experiment,
         name=name,
         tags=tags,
@@ -92,7 +108,7 @@ def track(
         directory=directory,
         timeout=timeout,
     )
-    setup = Setup(
+    training = TrainingOptions(
         model,
         optimizer,
         params=params,
@@ -107,5 +123,5 @@ def track(
         state=state,
     )
     if resume is not None:
-        setup.require_resumable()
-    return Run(setup, to, audience, distributed)
+        training.require_resumable()
+    return Run(training, store, all_listeners, distributed)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -40,7 +41,7 @@ class Launch:
         settings = frozenset(item for item in environment.items() if _CONNECTION.fullmatch(item[0]))
         return cls(os.getcwd(), os.stat(".").st_ino, settings, environment)
 
-    def start(self) -> "subprocess.Popen[bytes]":
+    def start(self, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
         """Start a shipper, with unbuffered pipes for orders and reports."""
         # With -P, a user's `random.py` in the working directory cannot shadow a library.
         # In its own group, Ctrl-C and torchrun's group kill leave it to finish the job. In a
@@ -50,7 +51,7 @@ class Launch:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=stderr,
             cwd=self.folder,
             env=self.environment,
             process_group=0,

@@ -2,24 +2,27 @@
 
 import os
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from trackstop.errors import TrackstopError, require_number
 from trackstop.journal.folder import RunFolder, folders_with_journals, resolve_directory
 from trackstop.journal.receipt import Receipt
-from trackstop.journal.records import Record
-from trackstop.shipper.client import Shipment, is_underway, wait, withdraw
+from trackstop.journal.records import Start
+from trackstop.shipper import processes
 from trackstop.shipper.launch import has_login
+from trackstop.shipper.shipment import Shipment
 from trackstop.store.uris import configured_uri, redact, resolve_uri, sqlite_file, with_credentials
 from trackstop.system.shell import shell_command
+
+State = Literal["pending", "running", "delivered"]
 
 
 @dataclass(frozen=True)
 class Synced:
-    """One run that was pending.
+    """One run that was pending, as `sync` returns it.
 
     Attributes:
         folder: Its files.
@@ -30,13 +33,18 @@ class Synced:
         run_id: The MLflow run, if there is one yet.
         version: The model version, if it registered one.
         problem: Why it is still pending.
+
+    Example:
+        >>> import trackstop as ts
+        >>> [run.problem for run in ts.sync() if run.state == "pending"]  # doctest: +SKIP
+        []
     """
 
     folder: str
     experiment: str | None = None
     name: str | None = None
     tracking_uri: str | None = None
-    state: str = "pending"
+    state: State = "pending"
     run_id: str | None = None
     version: int | None = None
     problem: str | None = None
@@ -60,6 +68,12 @@ def sync(
 
     Returns:
         Each run that was pending, with its state now.
+
+    Example:
+        >>> import trackstop as ts
+        >>> for run in ts.sync("copied-runs", tracking_uri="sqlite:///mlflow.db"):  # doctest: +SKIP
+        ...     print(run.state, run.version)
+        delivered 1
     """
     require_number("timeout", timeout, 0, ends="(]")
     root = resolve_directory(directory)
@@ -67,23 +81,22 @@ def sync(
         raise TrackstopError(f"There is no folder {root}: name the one that holds the runs.")
     if not any(folders_with_journals(root)) and (root / "mlruns" / "trackstop").is_dir():
         root = root / "mlruns" / "trackstop"
-    unreadable: list[Synced] = []
-    runs = [
-        (_shipment(folder, bound, tracking_uri, timeout), start)
-        for folder, start, bound in _pending(root, unreadable)
-    ]
+    pending, unreadable = _find_pending(root)
+    shipments = [_shipment(run, tracking_uri, timeout) for run in pending]
     if not dry_run:
-        _deliver([s for s, _ in runs if not (s.blocked or _is_followed(s.folder))])
-    return [*(_report(shipment, start) for shipment, start in runs), *unreadable]
+        _deliver([each for each in shipments if not (each.blocked or _is_followed(each.folder))])
+    return [*map(_report, pending, shipments), *unreadable]
 
 
 def send_leftovers(directory: Path, uri: str, timeout: float) -> list[Shipment]:
     """Start delivering the abandoned runs in `directory` that were bound for `uri`."""
+    pending, _ = _find_pending(directory)
+    taken = {shipment.folder for shipment in processes.underway()}
     shipments = []
-    for folder, _, bound in _pending(directory, []):
+    for run in pending:
         with suppress(OSError):  # In a shared directory, it may be another user's.
-            if bound == redact(uri) and not is_underway(folder) and not folder.is_training():
-                shipments.append(Shipment(folder, uri, timeout, "deliver").send())
+            if run.store == redact(uri) and not (run.folder in taken or run.folder.is_training()):
+                shipments.append(processes.send(Shipment(run.folder, uri, timeout, "deliver")))
     return shipments
 
 
@@ -93,26 +106,31 @@ def sync_command(directory: Path) -> str:
     return shell_command("trackstop", "sync", *named)
 
 
-def _pending(
-    directory: Path, unreadable: list[Synced]
-) -> Iterator[tuple[RunFolder, Record, str | None]]:
-    """Yield each pending run, oldest first, with its start and the store that it is bound for."""
-    found = []
+@dataclass(frozen=True)
+class _PendingRun:
+    """`store` is the one that it is bound for, if any, without credentials."""
+
+    folder: RunFolder
+    start: Start
+    store: str | None
+
+
+def _find_pending(directory: Path) -> tuple[list[_PendingRun], list[Synced]]:
+    """The pending runs, oldest first, and the folders that cannot be read."""
+    pending, unreadable = [], []
     for folder in folders_with_journals(directory):
         try:
             if folder.is_pending() and (start := folder.start()):
-                bound = Receipt.load(folder.receipt).tracking_uri or start["tracking_uri"]
-                found.append((folder, start, bound))
+                store = folder.address().tracking_uri or start.tracking_uri
+                pending.append(_PendingRun(folder, start, store))
         except (TrackstopError, OSError) as error:
             unreadable.append(Synced(str(folder.path), problem=str(error)))
-    yield from sorted(found, key=lambda entry: entry[1]["time"])
+    return sorted(pending, key=lambda run: run.start.time), unreadable
 
 
-def _shipment(
-    folder: RunFolder, bound: str | None, chosen: str | os.PathLike[str] | None, timeout: float
-) -> Shipment:
-    uri = resolve_uri(chosen) if chosen else with_credentials(bound)
-    shipment = Shipment(folder, uri, timeout, "deliver", quiet=True)
+def _shipment(run: _PendingRun, chosen: str | os.PathLike[str] | None, timeout: float) -> Shipment:
+    uri = resolve_uri(chosen) if chosen else with_credentials(run.store)
+    shipment = Shipment(run.folder, uri, timeout, "deliver", quiet=True)
     if not chosen:
         shipment.anonymous = configured_uri() not in (None, uri) and has_login()
         if (file := sqlite_file(uri)) and uri != resolve_uri() and not file.parent.is_dir():
@@ -126,15 +144,15 @@ def _shipment(
 
 def _is_followed(folder: RunFolder) -> bool:
     """Whether this very process is training the run, and delivering it."""
-    return is_underway(folder) and folder.is_training()
+    return any(each.folder == folder for each in processes.underway()) and folder.is_training()
 
 
 def _deliver(shipments: list[Shipment]) -> None:
     try:
-        wait([shipment.send() for shipment in shipments], time.monotonic())
+        processes.wait([processes.send(each) for each in shipments], time.monotonic())
     finally:
         for shipment in (each for each in shipments if not each.over):
-            withdraw(shipment.folder)
+            processes.withdraw(shipment.folder)
             shipment.problem = shipment.problem or f"No progress for {shipment.timeout:g} s."
             if shipment.anonymous and shipment.blocked:
                 shipment.problem += (
@@ -143,20 +161,19 @@ def _deliver(shipments: list[Shipment]) -> None:
                 )
 
 
-def _report(shipment: Shipment, start: Record) -> Synced:
-    folder = shipment.folder
-    state = "pending" if folder.is_pending() else "delivered"
+def _report(run: _PendingRun, shipment: Shipment) -> Synced:
+    folder = run.folder
+    state: State = "pending" if folder.is_pending() else "delivered"
     with suppress(OSError):  # A copy that is read-only cannot be locked.
         if state == "pending" and shipment.problem is None and folder.is_training():
             state = "running"
-    receipt = Receipt.load(folder.receipt)
     return Synced(
-        str(folder.path),
-        start["experiment"],
-        start["name"],
-        redact(shipment.uri),
-        state,
-        receipt.run_id,
-        receipt.outcome.get("version"),
-        shipment.problem if state == "pending" else None,
+        folder=str(folder.path),
+        experiment=run.start.experiment,
+        name=run.start.name,
+        tracking_uri=redact(shipment.uri),
+        state=state,
+        run_id=folder.address().run_id,
+        version=Receipt.load(folder.receipt).outcome.version,
+        problem=shipment.problem if state == "pending" else None,
     )

@@ -1,1 +1,1 @@
-"""Carrying journals into MLflow. Only the shipper process runs this."""
+"""The shipper process, which carries journals into MLflow. `main` is its entry point."""

@@ -1,54 +1,71 @@
 """Collecting what a run's figure shows, as its records go by."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
-from trackstop.journal.records import Record
+from trackstop.journal import records
 from trackstop.reports.figure import RunCurves
 
 _MOST_SERIES = 12
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """What the figure needs of one check. `others` are the likeliest further metrics to show."""
+
+    value: float
+    rate: float | None
+    patience_counter: int
+    epoch: int
+    others: dict[str, float]
+
+
 class Curves:
-    """A few numbers for each check; the points of `log` are kept only as means."""
+    """A few numbers for each check; the points of `log` are kept only as means between checks."""
 
-    _rows: dict[int, tuple[float, list[float], int, int, dict[str, float]]] = field(
-        default_factory=dict
-    )
-    _sums: dict[str, list[float]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._rows: dict[int, _Row] = {}
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: records.Record) -> None:
         """Take the next record into account."""
-        if record["kind"] == "points":
-            for key, _, _, value in record["points"]:
-                total = self._sums.setdefault(key, [0.0, 0])
-                total[0] += value
-                total[1] += 1
-        elif record["kind"] == "check":
-            series = {key: total / n for key, (total, n) in self._sums.items()} | record["metrics"]
-            likely = sorted(series, key=lambda key: ("train" not in key, "loss" not in key))
-            others = {key: series[key] for key in likely[:_MOST_SERIES]}
-            marks = record["rates"][:1], record["patience_counter"], record["epoch"]
-            self._rows[record["index"]] = (record["value"], *marks, others)
-            self._sums = {}
+        if isinstance(record, records.Points):
+            for key, _, _, value in record.points:
+                self._sums[key] += value
+                self._counts[key] += 1
+        elif isinstance(record, records.Check):
+            means = {key: total / self._counts[key] for key, total in self._sums.items()}
+            series = means | record.metrics
+            likeliest = sorted(series, key=lambda key: ("train" not in key, "loss" not in key))
+            self._rows[record.index] = _Row(
+                record.value,
+                record.rates[0] if record.rates else None,
+                record.patience_counter,
+                record.epoch,
+                {key: series[key] for key in likeliest[:_MOST_SERIES]},
+            )
+            self._sums.clear()
+            self._counts.clear()
 
-    def of(self, start: Record, end: Record) -> RunCurves | None:
+    def for_figure(self, start: records.Start, end: records.End) -> RunCurves | None:
         """The figure's data; None if there was no check."""
         if not self._rows:
             return None
         indices = sorted(self._rows)
-        values, rates, counters, epochs, others = zip(*map(self._rows.get, indices), strict=True)
-        keys = dict.fromkeys(key for row in others for key in row if key != start["monitor"])
-        best = end["best"]["index"] if end["best"] else None
+        rows = [self._rows[index] for index in indices]
+        keys = dict.fromkeys(key for row in rows for key in row.others if key != start.monitor)
+        shown = list(keys)[:_MOST_SERIES]
+        best = end.best.index if end.best else None
         return RunCurves(
-            title=start["name"] or start["experiment"] or start["monitor"],
-            monitor=start["monitor"],
-            values=list(values),
-            training={k: [row.get(k, math.nan) for row in others] for k in [*keys][:_MOST_SERIES]},
-            rates=[rate for first in rates for rate in first],
-            counters=list(counters),
-            epochs=list(epochs),
+            title=start.name or start.experiment or start.monitor,
+            monitor=start.monitor,
+            values=[row.value for row in rows],
+            training={key: [row.others.get(key, math.nan) for row in rows] for key in shown},
+            rates=[row.rate for row in rows if row.rate is not None],
+            counters=[row.patience_counter for row in rows],
+            epochs=[row.epoch for row in rows],
             best_index=indices.index(best) if best in self._rows else None,
-            reason=end["reason"],
+            reason=end.reason,
         )

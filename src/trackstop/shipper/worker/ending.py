@@ -3,20 +3,26 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+import shutil
+import traceback
+from collections import deque
+from collections.abc import Callable
 
 from mlflow.entities import Metric
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
-from trackstop.checkpoints import files as saves
-from trackstop.journal.records import Record
-from trackstop.reports.figure import RunCurves, draw_run
+from trackstop.journal.checksum import files_in
+from trackstop.journal.receipt import Outcome
+from trackstop.journal.records import End, FileReady
+from trackstop.reports.figure import draw_run
+from trackstop.shipper.worker import batches
+from trackstop.shipper.worker.mlmodel import write_mlmodel
 from trackstop.shipper.worker.publish import Publication
-from trackstop.shipper.worker.remote_run import Remote, Step
-from trackstop.shipper.worker.translate import Translator, identity_tags
+from trackstop.shipper.worker.reader import JournalReader
+from trackstop.shipper.worker.remote_run import RemoteRun
+from trackstop.shipper.worker.translate import identity_tags
+from trackstop.shipper.worker.uploads import Upload, UploadQueue
 from trackstop.store import failures, names
 
 _DESCRIPTION = "mlflow.note.content"
@@ -33,103 +39,169 @@ _END_TAGS = (
 )
 
 
-def reopen(remote: Remote) -> None:
+def reopen(run: RemoteRun) -> None:
     """Undo an ending, because the run has been resumed."""
-    tags = remote.client.get_run(remote.run_id).data.tags
-    for key in tags.keys() & {*_END_TAGS, *[_DESCRIPTION] * _is_ours(tags.get(_DESCRIPTION))}:
-        remote.client.delete_tag(remote.run_id, key)
-    if not remote.receipt.adopted:
-        remote.client.update_run(remote.run_id, status="RUNNING")
+    tags = run.client.get_run(run.run_id).data.tags
+    for key in tags:
+        if key in _END_TAGS or (key == _DESCRIPTION and _is_ours(tags[key])):
+            run.client.delete_tag(run.run_id, key)
+    if not run.receipt.address.adopted:
+        run.client.update_run(run.run_id, status="RUNNING")
+    run.receipt.uploaded.clear()  # A copy of the folder may have uploaded others meanwhile.
 
 
-def close(
-    remote: Remote,
-    start: Record,
-    end: Record,
-    translator: Translator,
-    curves: RunCurves | None,
-    best_metrics: Callable[..., list[Metric]],
-) -> Iterator[Step]:
-    """Yield the steps that deliver an ending. Each can be repeated until it succeeds."""
-    client, best = remote.client, end["best"]
-    tags = {names.STOP_REASON: end["reason"]}
-    outcome: dict[str, Any] = {"note": end.get("note")}
-    found = []
-    yield lambda: found.append(client.get_run(remote.run_id))
-    run = found[0]
-    if best:
-        tags |= {names.BEST_VALUE: repr(best["value"]), names.BEST_EPOCH: str(best["epoch"])}
-        yield from _upload_weights(remote, run.info.artifact_uri, outcome)
-    model = None
-    if end.get("model"):
-        tags[names.FORMAT] = end["model"]["format"]
-        labels = identity_tags(start) | tags | {names.TOKEN: end["token"]}
-        model = Publication(remote, end, labels, best_metrics)
-        yield from model.steps()
-        tags[names.MODEL_ID] = model.model_id
-        outcome |= {"version": model.version, "note": model.refusal or outcome["note"]}
-    if outcome.get("version"):
-        tags |= {
-            names.MODEL_NAME: end["model"]["name"],
-            names.MODEL_VERSION: str(outcome["version"]),
-        }
-    elif outcome["note"]:
-        tags[names.NOT_REGISTERED] = outcome["note"]
-    if _is_ours(run.data.tags.get(_DESCRIPTION)):
-        tags[_DESCRIPTION] = _describe(start, end, outcome)
-    yield partial(_write_notes, remote, translator, curves)
-    yield from remote.uploads(run.info.artifact_uri, remote.folder.notes, names.NOTES)
-    if remote.refused.exists():
-        tags[names.REFUSED] = str(len(set(remote.refused.read_text().splitlines())))
-    if model:
-        yield model.remove_twins
-    yield partial(remote.remove_twin_runs, start)
-    yield lambda: remote.send(translator.tags(tags))
-    status = names.run_status(end["reason"], has_best=best is not None)
-    # The user's own run is theirs to end, unless their process has died.
-    if not remote.receipt.adopted or end["reason"] == "killed":
-        yield lambda: client.set_terminated(remote.run_id, status, end["time"])
-    remote.receipt.outcome = outcome
+class Ending:
+    """The steps that deliver an end record, with its best `weights` and its `package`.
 
+    Attributes:
+        journal_size: Where in the journal the run ended.
+        steps: What is left to do. A step that fails can be repeated, and none may start until
+            the files that earlier ones have queued are uploaded.
+    """
 
-def _upload_weights(remote: Remote, artifacts: str, outcome: dict[str, Any]) -> Iterator[Step]:
-    place = posixpath.dirname(names.CHECKPOINT)
-    save = saves.newest(remote.folder.path, "best")
-    if save is None:  # A resume has just gone back to before it; that run will upload its own.
-        return
-    files = save.files()
-    yield from remote.uploads(artifacts, save.path, place)
-    uri = f"{artifacts}/{place}/{files[0].name}"
-    local = is_local_uri(uri, is_tracking_or_registry_uri=False)
-    outcome["checkpoint"] = (
-        local_file_uri_to_path(uri) if local else f"runs:/{remote.run_id}/{place}/{files[0].name}"
-    )
+    def __init__(
+        self,
+        run: RemoteRun,
+        reader: JournalReader,
+        uploads: UploadQueue,
+        end: End,
+        weights: FileReady | None,
+        package: FileReady | None,
+    ) -> None:
+        self.end, self.journal_size = end, reader.read_to
+        self._run, self._reader, self._uploads = run, reader, uploads
+        self._weights, self._package = weights, package
+        self._folder = run.context.folder
+        self._artifacts = ""
+        self._may_describe = False
+        self._checkpoint: str | None = None
+        self._publication: Publication | None = None
+        self.steps: deque[Callable[[], None]] = deque([self._read_run, self._queue_weights])
+        if end.model and end.best:
+            tags = identity_tags(run.start) | self._result_tags() | {names.TOKEN: end.token}
+            model = self._publication = Publication(run, end.model.name, end.token, tags)
+            self.steps += [model.create, self._queue_package, model.finalize, self._link_model]
+            self.steps += [model.register, model.link_version]
+        self.steps += [self._queue_notes, self._remove_duplicates, self._set_tags, self._set_status]
 
+    @property
+    def outcome(self) -> Outcome:
+        """What the steps so far have made of the run."""
+        model = self._publication
+        if model is None:
+            return Outcome(None, self._checkpoint, self.end.note)
+        return Outcome(model.version, self._checkpoint, model.refusal or self.end.note)
 
-def _write_notes(remote: Remote, translator: Translator, curves: RunCurves | None) -> None:
-    notes = remote.folder.notes
-    notes.mkdir(exist_ok=True)
-    if translator.originals:
-        (notes / "originals.json").write_text(json.dumps(translator.originals, indent=1))
-    if curves:
-        try:
-            with remote.pulse.computing():
-                name, content = draw_run(curves)
-        except Exception as error:  # The picture must not hold up the run's status.
-            remote.notify(f"The run's figure could not be drawn ({failures.brief(error)}).")
+    def _read_run(self) -> None:
+        stored = self._run.client.get_run(self._run.run_id)
+        self._artifacts = stored.info.artifact_uri
+        self._may_describe = _is_ours(stored.data.tags.get(_DESCRIPTION))
+
+    def _queue(self, file: FileReady, location: str, place: str = "") -> None:
+        upload = Upload(self._folder.path / file.path, location, place, file.checksum)
+        if self._run.receipt.uploaded.get(upload.destination) != file.checksum:
+            self._run.receipt.uploaded.pop(upload.destination, None)
+            self._uploads.add(upload)
+
+    def _queue_weights(self) -> None:
+        if self._weights is None:
+            return
+        place = posixpath.dirname(names.CHECKPOINT)
+        first_file = files_in(self._folder.path / self._weights.path)[0].name
+        self._queue(self._weights, self._artifacts, place)
+        uri = f"{self._artifacts}/{place}/{first_file}"
+        if is_local_uri(uri, is_tracking_or_registry_uri=False):
+            self._checkpoint = local_file_uri_to_path(uri)
         else:
-            (notes / name).write_bytes(content)
+            self._checkpoint = f"runs:/{self._run.run_id}/{place}/{first_file}"
+
+    def _queue_package(self) -> None:
+        model, folder = self._publication, self._folder
+        assert model and self._package
+        shutil.rmtree(folder.mlmodel, ignore_errors=True)
+        with self._run.context.heartbeat.computing():
+            package = folder.path / self._package.path
+            write_mlmodel(package, folder.mlmodel, model_id=model.model_id, run_id=self._run.run_id)
+        self._queue(self._package, model.location)
+        self._uploads.add(Upload(folder.mlmodel, model.location))
+
+    def _link_model(self) -> None:
+        """Make the model the run's output, and give it the best check's metrics."""
+        run, model, best = self._run, self._publication, self.end.best
+        assert model and best
+        model.link_to_run(best.index)
+        # Sent again with a model's id, the check's own points are linked to that model.
+        metrics = self._reader.best_check_metrics(best.index, model.model_id)
+        if metrics is None:  # The journal with that check was delivered before a resume.
+            metrics = [
+                Metric(point.key, point.value, point.timestamp, point.step, model.model_id)
+                for key in best.metrics
+                for point in run.client.get_metric_history(run.run_id, names.mlflow_key(key))
+                if point.step == best.index
+            ]
+        batches.send(run, metrics)
+
+    def _queue_notes(self) -> None:
+        context, notes = self._run.context, self._folder.notes
+        notes.mkdir(exist_ok=True)
+        if originals := self._reader.translator.originals:
+            (notes / "originals.json").write_text(json.dumps(originals, indent=1))
+        if curves := self._reader.curves.for_figure(self._run.start, self.end):
+            try:
+                with context.heartbeat.computing():
+                    name, content = draw_run(curves)
+            except Exception as error:  # The picture must not hold up the run's status.
+                context.log.error(traceback.format_exc())
+                problem = f"The run's figure could not be drawn ({failures.brief(error)})."
+                context.notify(context.log.pointing_here(problem))
+            else:
+                (notes / name).write_bytes(content)
+        self._uploads.add(Upload(notes, self._artifacts, names.NOTES))
+
+    def _remove_duplicates(self) -> None:
+        if self._publication:
+            self._publication.remove_duplicates()
+        self._run.remove_duplicate_runs()
+
+    def _result_tags(self) -> dict[str, str]:
+        """The tags that the run shares with its model."""
+        end = self.end
+        tags = {names.STOP_REASON: end.reason}
+        if end.best:
+            tags |= {names.BEST_VALUE: repr(end.best.value), names.BEST_EPOCH: str(end.best.epoch)}
+        if end.model:
+            tags[names.FORMAT] = end.model.format
+        return tags
+
+    def _set_tags(self) -> None:
+        tags, outcome, model = self._result_tags(), self.outcome, self._publication
+        if model:
+            tags[names.MODEL_ID] = model.model_id
+        if model and outcome.version:
+            tags |= {names.MODEL_NAME: model.name, names.MODEL_VERSION: str(outcome.version)}
+        elif outcome.note:
+            tags[names.NOT_REGISTERED] = outcome.note
+        if self._may_describe:
+            tags[_DESCRIPTION] = _describe(self._run.start.monitor, self.end, outcome)
+        if self._folder.refused.exists():
+            tags[names.REFUSED] = str(len(set(self._folder.refused.read_text().splitlines())))
+        batches.send(self._run, self._reader.translator.tags(tags))
+
+    def _set_status(self) -> None:
+        run, end = self._run, self.end
+        # The user's own run is theirs to end, unless their process has died.
+        if not run.receipt.address.adopted or end.reason == "killed":
+            status = names.run_status(end.reason, has_best=end.best is not None)
+            run.client.set_terminated(run.run_id, status, end.time)
 
 
-def _describe(start: Record, end: Record, outcome: dict[str, Any]) -> str:
-    said = [end["message"]]
-    if best := end["best"]:
-        said.append(
-            f"The best {start['monitor']} was {best['value']:.6g}, at epoch {best['epoch']}."
-        )
-    if outcome.get("version"):
-        said.append(f"Registered as version {outcome['version']} of {end['model']['name']}.")
-    text = " ".join(filter(None, [*said, outcome["note"]]))[:3000]
+def _describe(monitor: str, end: End, outcome: Outcome) -> str:
+    sentences = [end.message]
+    if best := end.best:
+        sentences.append(f"The best {monitor} was {best.value:.6g}, at epoch {best.epoch}.")
+    if outcome.version and end.model:
+        sentences.append(f"Registered as version {outcome.version} of {end.model.name}.")
+    text = " ".join(filter(None, [*sentences, outcome.note]))[:3000]
     # The UI reads Markdown and HTML. An underscore inside a word means nothing there.
     text = re.sub(r"[\\`*\[\]#|~!]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
     return f"{text.replace('&', '&amp;').replace('<', '&lt;')}\n\n{_SIGNATURE}"

@@ -2,11 +2,11 @@
 
 import math
 import os
-import sys
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 
@@ -22,12 +22,13 @@ _SLOWEST_BYTES_PER_SECOND = 50e3
 # More than this process reads in a tick when it only polls.
 _MOVING_BYTES = 8192
 _MOST_BROKEN_TRANSFERS = 3
+_UNSENT_BYTES = 128 * 1024
 
-_request_limits: list[tuple["Pulse", float]] = []
+_request_limits: list[tuple["Heartbeat", float]] = []
 _request_limits_lock = threading.Lock()
 
 
-class Pulse:
+class Heartbeat:
     """The progress of one job. Work that keeps failing stops counting.
 
     Attributes:
@@ -36,10 +37,12 @@ class Pulse:
         request_seconds: How long a request may take. It rises while the server needs longer.
     """
 
-    def __init__(self, timeout: float, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, timeout: float, on_work: Callable[[], None], on_delivery: Callable[[], None]
+    ) -> None:
         self.last = time.monotonic()
         self.failures = 0
-        self._report = report
+        self._on_work, self._on_delivery = on_work, on_delivery
         self._broken_transfers = 0
         self._usual_seconds = min(max(2.0, timeout / 2), _LONGEST_REQUEST_SECONDS)
         self.request_seconds, self._slowest_answer = self._usual_seconds, 0.0
@@ -54,7 +57,7 @@ class Pulse:
         """Something has arrived that need not be sent again."""
         self.failures = self._broken_transfers = 0
         self.last = time.monotonic()
-        self._report("delivered")
+        self._on_delivery()
         needed = min(self.request_seconds, 4 * self._slowest_answer)
         self.request_seconds, self._slowest_answer = max(self._usual_seconds, needed), 0.0
         _publish_request_limit()
@@ -95,14 +98,14 @@ class Pulse:
             yield
 
     @contextmanager
-    def moving(self, size: int) -> Iterator[None]:
+    def transferring(self, size: int) -> Iterator[None]:
         """Count a transfer of `size` bytes as progress for as long as bytes move."""
         transfer = _Transfer(size)
         # After a failure, filling the buffers towards a server that is still down proves nothing.
-        proof = 3 if self.failures else 0
+        unproven_ticks = 3 if self.failures else 0
 
         def tick() -> None:
-            going = transfer.is_going() and transfer.ticks > proof
+            going = transfer.is_going() and transfer.ticks > unproven_ticks
             if going and self._broken_transfers < _MOST_BROKEN_TRANSFERS:
                 self._working()
 
@@ -111,13 +114,14 @@ class Pulse:
             with self.requests(buffered + transfer.storing), _ticking(tick):
                 yield
         except Exception:
-            self._broken_transfers += transfer.ticks > proof
+            if transfer.ticks > unproven_ticks:
+                self._broken_transfers += 1
             raise
 
     def _working(self) -> None:
         if (now := time.monotonic()) - self.last > _TICK_SECONDS / 2:
             self.last = now
-            self._report("working")
+            self._on_work()
 
 
 class _Transfer:
@@ -131,19 +135,20 @@ class _Transfer:
     def __init__(self, size: int) -> None:
         self.storing = size / _STORED_BYTES_PER_SECOND
         self.ticks = 0
-        self._moved, self._unsent = _bytes_moved(), 0
+        self._moved = _bytes_moved()
         self._all_read = self._moved + size
         self._stored_by = 0.0
 
     def is_going(self) -> bool:
-        moved, unsent, now = _bytes_moved(), _bytes_unsent(), time.monotonic()
+        moved, now = _bytes_moved(), time.monotonic()
         # Without counters (macOS), a transfer counts until its socket times out.
-        going = not moved or moved - self._moved > _MOVING_BYTES or unsent < self._unsent
-        self._moved, self._unsent = moved, unsent
+        going = not moved or moved - self._moved > _MOVING_BYTES
+        self._moved = moved
         if going and moved >= self._all_read:
             self._stored_by = now + self.storing
         going = going or now < self._stored_by
-        self.ticks += going
+        if going:
+            self.ticks += 1
         return going
 
 
@@ -165,7 +170,7 @@ def _ticking(tick: Callable[[], None]) -> Iterator[None]:
 def _publish_request_limit() -> None:
     """MLflow reads the limit from the environment, which all jobs share: the longest holds."""
     with _request_limits_lock:
-        limits = [pulse.request_seconds + extra for pulse, extra in _request_limits.copy()]
+        limits = [heartbeat.request_seconds + extra for heartbeat, extra in _request_limits.copy()]
         seconds = max(limits, default=_LONGEST_REQUEST_SECONDS)
         os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = str(math.ceil(seconds))
 
@@ -180,15 +185,15 @@ def _bytes_moved() -> int:
     return read + getattr(counters, "write_chars", counters.write_bytes)
 
 
-def _bytes_unsent() -> int:
-    """What waits in this process's sockets: megabytes, which a slow link takes long to drain."""
-    unsent = 0
-    if sys.platform == "linux":
-        import fcntl
-        import termios
+def keep_send_buffers_short() -> None:
+    """Have the system take an upload only as fast as it can send it.
 
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with suppress(OSError):  # It is no socket, or has been closed.
-                answer = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
-                unsent += int.from_bytes(answer, sys.byteorder)
-    return unsent
+    It would otherwise buffer megabytes, and on a slow link an upload that is draining would look
+    like one that hangs, so that exit gave up on it.
+    """
+    from urllib3.connection import HTTPConnection
+
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Linux and macOS
+        option = (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        if option not in HTTPConnection.default_socket_options:
+            HTTPConnection.default_socket_options.append(option)

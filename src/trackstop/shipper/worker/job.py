@@ -4,16 +4,20 @@ import gc
 import os
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from filelock import BaseFileLock
 
 from trackstop.journal.folder import RunFolder
-from trackstop.shipper.worker.heartbeat import Pulse
+from trackstop.shipper import messages
+from trackstop.shipper.log import ShipperLog
+from trackstop.shipper.worker.context import JobContext
+from trackstop.shipper.worker.heartbeat import Heartbeat, keep_send_buffers_short
 from trackstop.store import failures
 
 if TYPE_CHECKING:
@@ -23,7 +27,7 @@ POLL_SECONDS = 1.0
 _LOCK_SECONDS = 0.1
 _SIBLING_SECONDS = 3.0
 _BLOCKED_SECONDS = 15.0
-_LONGEST_UNTOLD_SECONDS = 60
+_LONGEST_UNREPORTED_SECONDS = 60
 
 # The old runs of a store take turns, so that they do not crowd out live ones.
 _turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -35,153 +39,206 @@ class Job(threading.Thread):
     """Carries out one order, trying again until it is done or dropped.
 
     Attributes:
-        wake: Set to cut a pause short.
-        dropped: Set to have it stop.
-        hurried: Set once no training goes on beside it.
-        orphaned: Set once the trainer has closed the order pipe.
         blocked: Whether only the user can help it on.
     """
 
-    def __init__(self, order: dict[str, Any], send: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, order: messages.Begin, report: Callable[[messages.Report], None]) -> None:
         super().__init__(daemon=True)
-        self.timeout: float = order["timeout"]
-        self.pulse = Pulse(self.timeout, self._progressed)
-        self.wake = threading.Event()
-        self.dropped = self.orphaned = self.blocked = False
-        self.hurried = order["order"] != "follow"
-        self._id, self._task, self._uri = order["id"], order["order"], order["uri"]
-        self._folder, self._trainer = RunFolder(Path(order["folder"])), order["pid"]
-        self._send = send
+        self.order, self._report = order, report
+        self.heartbeat = Heartbeat(order.timeout, self._on_work, self._on_delivery)
+        self.blocked = False
+        self._folder = RunFolder(Path(order.folder))
+        self._log = ShipperLog(self._folder.log, order.uri)
+        self._context = JobContext(self._folder, order.uri, self.heartbeat, self._log, self._notify)
         self._delivery: Delivery | None = None
         self._lock: BaseFileLock | None = None
-        self._siblings_due = self._failing_since = self._untold_seconds = 0.0
-        self._receipt_time = self._orphaned_rounds = 0
-        self._stalled = False
-        self._tried, self._ahead = threading.Event(), None
-        if self._task == "deliver":
-            self._ahead, _last_in_line[self._uri] = _last_in_line.get(self._uri), self._tried
+        self._wake = threading.Event()
+        self._beside_training = order.task == "follow"
+        self._dropped = self._orphaned = self._stalled = False
+        self._rounds_since_trainer_died = 0
+        self._receipt_touched = 0
+        self._siblings_due = self._failing_since = self._unreported_seconds = 0.0
+        self._logged_problem: str | None = None
+        self._had_turn = threading.Event()
+        self._ahead_in_line: threading.Event | None = None
+        if order.task == "deliver":
+            self._ahead_in_line = _last_in_line.get(order.uri)
+            _last_in_line[order.uri] = self._had_turn
+
+    def hurry(self) -> None:
+        """No training goes on beside it any longer: go round now, and at full priority."""
+        self._beside_training = False
+        self._wake.set()
+
+    def drop(self) -> None:
+        """Stop after the present request."""
+        self._dropped = True
+        self.hurry()
+
+    def orphan(self) -> None:
+        """The trainer has closed the order pipe. What blocked the job may have been put right."""
+        self._orphaned, self.blocked = True, False
+        self.hurry()
 
     def run(self) -> None:
         """Go round until nothing is left."""
-        if self._ahead:
-            self._ahead.wait()
+        if self._ahead_in_line:
+            self._ahead_in_line.wait()
         try:
-            while not self.dropped and (pause := self._round()) is not None:
-                self._tried.set()
-                self.wake.wait(pause)
-                self.wake.clear()
+            while not self._dropped and (pause := self._round()) is not None:
+                self._had_turn.set()
+                self._wake.wait(pause)
+                self._wake.clear()
         finally:
-            self._release()
-            self._tried.set()
-            self._report(over=True)
+            self._had_turn.set()
+            self._close_delivery()
+            self._unlock()
+            self._report(messages.Over(self.order.id))
 
     def _round(self) -> float | None:
         """Do what can be done now; return the seconds until the next round, or None if done."""
-        with _turns[self._uri] if self._task == "deliver" else nullcontext():
+        leftover = self.order.task == "deliver"
+        with _turns[self.order.uri] if leftover else nullcontext():
             began = time.monotonic()
             try:
-                if not self._hold():
-                    live = self._task == "deliver" and self._folder.is_training()
-                    return None if live else _LOCK_SECONDS
-                with self.pulse.requests():
+                if not self._take_lock():
+                    return None if leftover and self._folder.is_training() else _LOCK_SECONDS
+                with self.heartbeat.requests():
                     done = self._work()
-            except Exception as error:
-                self._release()  # `trackstop sync` may have a better password, or another store.
-                return self._failed(error, began)
+            except Exception as error:  # Whatever it is, it is logged, told and tried again.
+                return self._after_failure(error, began)
         if self._stalled:  # A server that comes and goes must not fill the screen with warnings.
-            self._untold_seconds = min(2 * self._untold_seconds + 1, _LONGEST_UNTOLD_SECONDS)
-        self.pulse.failures, self.blocked, self._stalled = 0, False, False
-        self._report(caught_up=True)
+            doubled = 2 * self._unreported_seconds + 1
+            self._unreported_seconds = min(doubled, _LONGEST_UNREPORTED_SECONDS)
+        self.heartbeat.failures, self.blocked, self._stalled = 0, False, False
+        self._report(messages.CaughtUp(self.order.id))
         return None if done else POLL_SECONDS
 
-    def _hold(self) -> bool:
+    def _take_lock(self) -> bool:
         """Take the run's shipper lock; return False while another shipper has it."""
         if self._lock is None:
             self._lock = self._folder.lock("shipper")
             if self._lock and self._delivery and self._delivery.is_overtaken():
-                self._delivery = None
+                self._close_delivery()
         if self._lock is None:
-            with suppress(FileNotFoundError):  # Its progress is ours too.
+            with suppress(FileNotFoundError):  # The other's progress is ours too.
                 touched = self._folder.receipt.stat().st_mtime_ns
-                if touched != self._receipt_time:
-                    self._receipt_time = touched
-                    self.pulse.beat()
+                if touched != self._receipt_touched:
+                    self._receipt_touched = touched
+                    self.heartbeat.beat()
         return self._lock is not None
 
-    def _release(self) -> None:
+    def _close_delivery(self) -> None:
+        """Wait for its upload, which must not overwrite a later one."""
+        delivery, self._delivery = self._delivery, None
+        if delivery:
+            delivery.uploads.close()
+
+    def _unlock(self) -> None:
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
 
     def _work(self) -> bool:
-        folder = self._folder
-        if self._task == "follow" and folder.journal.exists() and not folder.start():
+        """One round's work; return whether the job is done."""
+        folder, task = self._folder, self.order.task
+        if task == "fetch":
+            self._load_mlflow()
+            from trackstop.shipper.worker.fetch import fetch_best
+
+            fetch_best(self._context, self.order.run_id or "")
+            return True
+        if task == "follow" and folder.journal.exists() and folder.start() is None:
             return not folder.is_training()  # A full disk holds the first record back.
-        if self._task != "fetch" and not folder.is_pending():
-            return True
+        if folder.is_pending() and not folder.delivered_history() and not self._deliver():
+            return False
+        folder.clean_up()
+        return True
+
+    def _deliver(self) -> bool:
+        """Send what the journal holds; return whether the job has no more to wait for."""
         if self._delivery is None:
-            self._delivery = self._connect()
-        if self._task == "fetch":
-            self._delivery.fetch()
-            return True
-        self._orphaned_rounds += self.orphaned and os.getppid() != self._trainer
-        ended = self._delivery.advance(self._go_on, self._unhurried)
+            self._load_mlflow()
+            from trackstop.shipper.worker.delivery import Delivery
+
+            self._delivery = Delivery(self._context)
+        if self._orphaned and os.getppid() != self.order.trainer_pid:
+            self._rounds_since_trainer_died += 1
+        ended = self._delivery.advance(self._between_requests, lambda: self._beside_training)
         # A run that goes on although its trainer is dead has been resumed, and has a new shipper.
-        if ended or self._task == "deliver" or self._orphaned_rounds > 1:
+        if ended or self.order.task == "deliver" or self._rounds_since_trainer_died > 1:
             return True
-        self._delivery.prepare()
+        self._delivery.prepare_for_ending()
         return False
 
-    def _unhurried(self) -> bool:
-        return not (self.hurried or self.orphaned)
-
-    def _go_on(self) -> bool:
-        """Between requests: a backlog of points must not keep siblings from a live run."""
-        if self._unhurried() and self._delivery and time.monotonic() >= self._siblings_due:
-            with suppress(Exception):  # Without siblings nothing is pruned, and nothing is lost.
-                if curves := self._delivery.siblings():
-                    self._report(siblings=curves)
-            self._siblings_due = time.monotonic() + _SIBLING_SECONDS
-        return not self.dropped
-
-    def _connect(self) -> "Delivery":
+    def _load_mlflow(self) -> None:
+        """Import it as a step of the job, because the seconds that it takes count as progress."""
         try:
-            with self.pulse.computing():
-                from trackstop.shipper.worker.delivery import Delivery
-            return Delivery(self._folder, self._uri, self.pulse, self._notify)
+            with self.heartbeat.computing():
+                import trackstop.shipper.worker.delivery  # noqa: F401
+            keep_send_buffers_short()
         finally:
             if not gc.isenabled():  # What has been loaded stays, so no collection need visit it.
                 gc.freeze()
                 gc.enable()
 
-    def _failed(self, error: Exception, began: float) -> float:
-        """Report a failure, and return the seconds until the next try."""
-        now, first = time.monotonic(), not self.pulse.failures
+    def _between_requests(self) -> bool:
+        """Return whether to go on. A backlog of points must not keep siblings from a live run."""
+        if self._beside_training and self._delivery and time.monotonic() >= self._siblings_due:
+            try:
+                if curves := self._delivery.siblings():
+                    self._report(messages.SiblingCurves(self.order.id, curves))
+            except Exception as error:  # Without siblings nothing is pruned, and nothing is lost.
+                self._log_failure(f"Cannot read the siblings: {failures.brief(error)}.", error)
+            self._siblings_due = time.monotonic() + _SIBLING_SECONDS
+        return not self._dropped
+
+    def _after_failure(self, error: Exception, began: float) -> float:
+        """Log and report a failure, and return the seconds until the next try."""
+        heartbeat, now = self.heartbeat, time.monotonic()
+        first, silent_since = heartbeat.failures == 0, max(began, heartbeat.last)
         if first:
-            self._failing_since = max(began, self.pulse.last)
-        self.pulse.failed(now - max(began, self.pulse.last))
-        if failures.is_gone(error):
-            self._delivery = None  # Opening the run again finds out what has become of it.
-            if first:
-                return 0
-        self.blocked, problem = failures.diagnose(error, self._uri)
-        if self.blocked:
-            self._report(blocked=problem)
+            self._failing_since = silent_since
+        heartbeat.failed(now - silent_since)
+        blocked, problem = failures.diagnose(error, self.order.uri)
+        self._log_failure(problem, error)
+        gone = failures.is_gone(error)
+        if gone:  # Opening the run again finds out what has become of it.
+            self._close_delivery()
+        if not (self._delivery and self._delivery.uploads.is_busy):
+            self._unlock()  # `trackstop sync` may have a better password, or another store.
+        if gone and first:
+            return 0
+        self.blocked, problem = blocked, self._log.pointing_here(problem)
+        if blocked:
+            self._report(messages.Blocked(self.order.id, problem))
             return _BLOCKED_SECONDS
         lasted = now - self._failing_since
         # One quick failure is not worth a warning.
-        self._stalled |= (not first or lasted > 1) and lasted >= self._untold_seconds
-        self._report(failing=problem, stalled=self._stalled)
-        return min(0.05 * 2.0 ** min(self.pulse.failures, 10), max(0.5, self.timeout / 5), 10)
+        if (not first or lasted > 1) and lasted >= self._unreported_seconds:
+            self._stalled = True
+        self._report(messages.Failing(self.order.id, problem, self._stalled))
+        backoff = 0.05 * 2.0 ** min(heartbeat.failures, 10)
+        return min(backoff, max(0.5, self.order.timeout / 5), 10)
 
-    def _progressed(self, kind: str) -> None:
-        self._report(progress=kind)
+    def _log_failure(self, problem: str, error: Exception) -> None:
+        """Each try of a long outage fails alike, so a repeated failure is not logged again."""
+        if self._lock and problem != self._logged_problem:
+            self._logged_problem = problem
+            self._log.error(f"{problem}\n{''.join(traceback.format_exception(error))}")
+
+    def _on_work(self) -> None:
+        self._show_progress(messages.Working(self.order.id))
+
+    def _on_delivery(self) -> None:
+        self._show_progress(messages.Delivered(self.order.id))
+
+    def _show_progress(self, report: messages.Report) -> None:
+        self._report(report)
         if self._lock:
             with suppress(OSError):  # For a shipper that waits for the lock.
                 os.utime(self._folder.receipt)
 
     def _notify(self, text: str) -> None:
-        self._report(notice=text)
-
-    def _report(self, **news: Any) -> None:
-        self._send({"id": self._id, **news})
+        self._log.info(text)
+        self._report(messages.Notice(self.order.id, text))

@@ -4,14 +4,14 @@ It lives as long as its standard input is open. After that it drains what it can
 """
 
 import gc
-import json
 import os
 import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
+from trackstop.journal.encoding import to_line
+from trackstop.shipper import messages
 from trackstop.shipper.worker.job import POLL_SECONDS, Job
 
 _SETTINGS = {
@@ -23,35 +23,43 @@ _SETTINGS = {
 }
 
 
+class _ReportPipe:
+    """The process's standard output, kept for reports alone: MLflow prints links."""
+
+    def __init__(self) -> None:
+        self.orphaned = False
+        self._lock = threading.Lock()
+        self._pipe = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        self._pipe.write(b"\n")  # Ends whatever a sitecustomize has printed.
+
+    def send(self, report: messages.Report) -> None:
+        with self._lock, suppress(OSError):  # The trainer has died.
+            if not self.orphaned:
+                self._pipe.write(to_line(report))
+                self._pipe.flush()
+
+
 def main() -> None:
     """Serve the orders on standard input."""
     os.environ.update(_SETTINGS)
     gc.disable()  # Until MLflow is loaded: collecting would take a third of that time.
-    reports = os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # MLflow prints links.
-    reports.write(b"\n")  # Ends whatever a sitecustomize has printed.
-    sending, orphaned = threading.Lock(), threading.Event()
-
-    def send(report: dict[str, Any]) -> None:
-        with sending, suppress(OSError):
-            if not orphaned.is_set():
-                reports.write(json.dumps(report).encode() + b"\n")
-                reports.flush()
-
+    reports = _ReportPipe()
     jobs: dict[int, Job] = {}
     for line in sys.stdin.buffer:
         if not line.endswith(b"\n"):  # The trainer died as it wrote.
             break
-        order = json.loads(line)
-        if "folder" in order:
-            jobs = {key: job for key, job in jobs.items() if job.is_alive()}
-            jobs[order["id"]] = job = Job(order, send)
-            job.start()
-        elif order["id"] in jobs:
-            jobs[order["id"]].dropped |= order["order"] == "drop"
-            jobs[order["id"]].hurried = True
-            jobs[order["id"]].wake.set()
-    orphaned.set()
+        order = messages.read_order(line)
+        match order:
+            case messages.Begin():
+                jobs = {key: job for key, job in jobs.items() if job.is_alive()}
+                jobs[order.id] = Job(order, reports.send)
+                jobs[order.id].start()
+            case messages.Hurry() if order.id in jobs:
+                jobs[order.id].hurry()
+            case messages.Drop() if order.id in jobs:
+                jobs[order.id].drop()
+    reports.orphaned = True
     _drain(list(jobs.values()))
     os._exit(0)  # A thread may be stuck in a request.
 
@@ -59,10 +67,9 @@ def main() -> None:
 def _drain(jobs: list[Job]) -> None:
     since = time.monotonic()
     for job in jobs:
-        job.orphaned, job.blocked = True, False  # It may have been put right since the last try.
-        job.wake.set()
+        job.orphan()
     while jobs := [job for job in jobs if job.is_alive() and not job.blocked]:
-        latest = max(since, *(job.pulse.last for job in jobs))
-        if time.monotonic() > latest + max(2 * POLL_SECONDS, *(job.timeout for job in jobs)):
+        latest = max(since, *(job.heartbeat.last for job in jobs))
+        if time.monotonic() > latest + max(2 * POLL_SECONDS, *(job.order.timeout for job in jobs)):
             return
         time.sleep(0.05)

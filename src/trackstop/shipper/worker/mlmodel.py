@@ -1,7 +1,6 @@
 """Completing a packaged model's folder into an MLflow model."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -18,31 +17,31 @@ from trackstop.errors import TrackstopError
 _VERSION = 1
 
 
-def write_mlmodel(folder: str | os.PathLike[str], *, model_id: str, run_id: str) -> None:
-    """Add MLmodel and the environment files to `folder`, replacing any from an earlier call.
+def write_mlmodel(package: Path, target: Path, *, model_id: str, run_id: str) -> None:
+    """Write to `target` what makes `package` an MLflow model: MLmodel and the environment files.
 
     Raises:
-        TrackstopError: A newer trackstop wrote the folder.
+        TrackstopError: A newer trackstop wrote the package.
     """
-    folder = Path(folder)
-    manifest = json.loads((folder / "data" / "manifest.json").read_text(encoding="utf-8"))
+    manifest = json.loads((package / "data" / "manifest.json").read_text(encoding="utf-8"))
     if manifest["version"] > _VERSION:
         raise TrackstopError(
-            f"The model in {folder} was packaged by a newer trackstop. Upgrade, then sync again."
+            f"The model in {package} was packaged by a newer trackstop. Upgrade, then sync again."
         )
-    _write_environment(folder, manifest)
+    target.mkdir(exist_ok=True)
+    _write_environment(target, manifest)
     signature = ModelSignature(
         _schema(manifest["inputs"], named=manifest["named_inputs"]),
         _schema(manifest["outputs"], named=manifest["outputs"][0]["name"] != ""),
     )
     model = Model(run_id=run_id, model_id=model_id, signature=signature, flavors=_flavors(manifest))
-    stored = [path for part in ("code", "data") for path in (folder / part).rglob("*")]
+    stored = [path for part in ("code", "data") for path in (package / part).rglob("*")]
     model.model_size_bytes = sum(path.stat().st_size for path in stored if path.is_file())
-    if (example := folder / "data" / "example.npz").exists():
+    if (example := package / "data" / "example.npz").exists():
         with np.load(example) as file:
             arrays = {spec["name"]: file[f"arr_{i}"] for i, spec in enumerate(manifest["inputs"])}
-            _save_example(model, arrays if manifest["named_inputs"] else file["arr_0"], str(folder))
-    model.save(str(folder / "MLmodel"))
+            _save_example(model, arrays if manifest["named_inputs"] else file["arr_0"], str(target))
+    model.save(str(target / "MLmodel"))
 
 
 def _schema(specs: list[dict[str, Any]], *, named: bool) -> Schema:

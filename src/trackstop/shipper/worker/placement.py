@@ -9,7 +9,7 @@ from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
 from trackstop.errors import TrackstopError
-from trackstop.journal.records import Record
+from trackstop.journal.records import Start
 
 T = TypeVar("T")
 
@@ -30,19 +30,17 @@ class Placement:
             raise self._deleted(f"The run {run_id}", f"runs restore --run-id {run_id}")
         return run
 
-    def host(self, start: Record) -> Run | None:
+    def host(self, start: Start) -> Run | None:
         """The user's own run, to log to or under."""
-        host = self.run(start["host_run"])
-        if start["host_run"] and host is None:
-            self.notify(
-                f"{self.where} has no run {start['host_run']}, so this training gets its own."
-            )
+        host = self.run(start.host_run)
+        if start.host_run and host is None:
+            self.notify(f"{self.where} has no run {start.host_run}, so this training gets its own.")
         return host
 
-    def experiment(self, start: Record, host: Run | None) -> str:
+    def experiment(self, start: Start, host: Run | None) -> str:
         """The id of the run's experiment, which is created if need be."""
-        if start["experiment"] is not None:
-            experiment = self._named(start["experiment"])
+        if start.experiment is not None:
+            experiment = self._named(start.experiment)
         elif host:
             experiment = self.client.get_experiment(host.info.experiment_id)
         else:
@@ -60,9 +58,9 @@ class Placement:
                     raise
         return experiment
 
-    def _numbered(self, start: Record) -> Experiment | None:
+    def _numbered(self, start: Start) -> Experiment | None:
         # In another store, the same number is somebody else's experiment.
-        wanted, moved = start["experiment_id"], start["tracking_uri"] not in (None, self.where)
+        wanted, moved = start.experiment_id, start.tracking_uri not in (None, self.where)
         experiment = None if moved else _found(self.client.get_experiment, wanted)
         if wanted not in (None, "0") and experiment is None:
             self.notify(

@@ -1,135 +1,123 @@
 """Logging a packaged model and registering it, each exactly once."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mlflow.entities import LoggedModelOutput, Metric
+from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 
-from trackstop.journal.records import Record
-from trackstop.shipper.worker.mlmodel import write_mlmodel
-from trackstop.shipper.worker.remote_run import Remote, Step
+from trackstop.shipper.worker.remote_run import RemoteRun
 from trackstop.store import failures, names
 
 
 @dataclass
 class Publication:
-    """The way of one model into MLflow.
+    """The way of one model into MLflow. Each method can be repeated until it succeeds.
 
     Attributes:
-        remote: Its run.
-        end: The end record, which names the model.
+        run: The model's run.
+        name: The name to register it under.
+        token: That of the end record, by which the model and its version are found again.
         tags: The tags of the logged model and of its version.
-        metrics: Gives the best check's points, as a logged model's.
+        model_id: The logged model, once it has been created.
+        location: The artifact URI of its files.
         version: The registered version, once there is one.
         refusal: Why the registry would not take it.
     """
 
-    remote: Remote
-    end: Record
+    run: RemoteRun
+    name: str
+    token: str
     tags: Mapping[str, str]
-    metrics: Callable[..., list[Metric]]
     model_id: str = ""
+    location: str = ""
     version: int | None = None
     refusal: str | None = None
-    _location: str = ""
 
-    def steps(self) -> Iterator[Step]:
-        """What there is to do, in order. A step that fails can be repeated."""
-        client = self.remote.client
-        yield self._create
-        yield self._complete
-        yield from self.remote.uploads(self._location, self.remote.folder.model)
-        yield lambda: client.finalize_logged_model(self.model_id, "READY")
-        yield self._link
-        yield lambda: self.remote.send(self.metrics(model_id=self.model_id))
-        yield self._register
-        if self.version is not None:
-            # A server keeps this link from a model to its versions; a direct store does not.
-            link = json.dumps([{"name": self.end["model"]["name"], "version": str(self.version)}])
-            yield lambda: client.set_logged_model_tags(
-                self.model_id, {"mlflow.modelVersions": link}
-            )
-
-    def remove_twins(self) -> None:
-        """Delete what requests that had been given up went on to create."""
-        remote, token = self.remote, self.end["token"]
-        for twin in remote.twins(f"model {token}", self._find_models, self.model_id):
-            remote.client.delete_logged_model(twin)
-        for twin in remote.twins(f"version {token}", self._find_versions, str(self.version)):
-            remote.client.delete_model_version(self.end["model"]["name"], twin)
-
-    def _find_models(self) -> list[str]:
-        query = f"tags.`{names.TOKEN}` = '{self.end['token']}'"
-        models = self.remote.client.search_logged_models([self.remote.experiment_id], query)
-        return [m.model_id for m in sorted(models, key=lambda model: model.status != "READY")]
-
-    def _find_versions(self) -> list[str]:
-        versions = self.remote.client.search_model_versions(f"run_id = '{self.remote.run_id}'")
-        ours = (v.version for v in versions if v.tags.get(names.TOKEN) == self.end["token"])
-        return sorted(map(str, ours), key=int)
-
-    def _create(self) -> None:
-        remote = self.remote
+    def create(self) -> None:
+        """Create the logged model, still without its files."""
+        run = self.run
 
         def create() -> str:
-            model = remote.client.create_logged_model(
-                remote.experiment_id, "model", remote.run_id, dict(self.tags)
-            )
-            self._location = model.artifact_location
+            tags = dict(self.tags)
+            model = run.client.create_logged_model(run.experiment_id, "model", run.run_id, tags)
+            self.location = model.artifact_location
             return model.model_id
 
-        self.model_id = remote.once(f"model {self.end['token']}", self._find_models, create)
-        if not self._location:
-            self._location = remote.client.get_logged_model(self.model_id).artifact_location
+        self.model_id = run.create_once(f"model {self.token}", self._find_models, create)
+        if not self.location:
+            self.location = run.client.get_logged_model(self.model_id).artifact_location
 
-    def _complete(self) -> None:
-        remote = self.remote
-        with remote.pulse.computing():
-            write_mlmodel(remote.folder.model, model_id=self.model_id, run_id=remote.run_id)
+    def finalize(self) -> None:
+        """Say that its files are all there."""
+        self.run.client.finalize_logged_model(self.model_id, "READY")
 
-    def _link(self) -> None:
-        remote = self.remote
+    def link_to_run(self, step: int) -> None:
+        """Make it an output of the run, which is how the run's page finds it."""
+        run = self.run
 
         def find() -> list[str]:
-            outputs = remote.client.get_run(remote.run_id).outputs
+            outputs = run.client.get_run(run.run_id).outputs
             linked = outputs.model_outputs if outputs else []
             return [output.model_id for output in linked if output.model_id == self.model_id]
 
         def create() -> str:
-            output = LoggedModelOutput(self.model_id, self.end["best"]["index"])
-            remote.client.log_outputs(remote.run_id, [output])
+            run.client.log_outputs(run.run_id, [LoggedModelOutput(self.model_id, step)])
             return self.model_id
 
-        remote.once(f"output {self.end['token']}", find, create)
+        run.create_once(f"output {self.token}", find, create)
 
-    def _register(self) -> None:
-        remote, name = self.remote, self.end["model"]["name"]
-
-        def create() -> str:
-            try:
-                remote.client.create_registered_model(name)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-            # A `models:/` source would be resolved through MLflow's global URI.
-            tags = {**self.tags, names.MODEL_ID: self.model_id}
-            version = remote.client.create_model_version(
-                name, self._location, remote.run_id, tags, model_id=self.model_id
-            )
-            return str(version.version)
-
+    def register(self) -> None:
+        """Make it a version. If the registry refuses that for good, it stays a logged model."""
+        run = self.run
         try:
-            self.version = int(
-                remote.once(f"version {self.end['token']}", self._find_versions, create)
-            )
+            what = f"version {self.token}"
+            self.version = int(run.create_once(what, self._find_versions, self._create_version))
         except MlflowException as error:
             if not failures.is_refusal(error):
                 raise
-            remote.require_writable()
+            run.require_writable()
             self.refusal = (
-                f"The registry refused {name!r} ({failures.brief(error, remote.uri)}). "
+                f"The registry refused {self.name!r} ({failures.brief(error, run.context.uri)}). "
                 f"The model is logged as models:/{self.model_id}."
             )
-            remote.notify(self.refusal)
+            run.context.notify(self.refusal)
+
+    def link_version(self) -> None:
+        """Link the logged model to its version, which a direct store does not do by itself."""
+        if self.version is not None:
+            link = json.dumps([{"name": self.name, "version": str(self.version)}])
+            self.run.client.set_logged_model_tags(self.model_id, {"mlflow.modelVersions": link})
+
+    def remove_duplicates(self) -> None:
+        """Delete what requests that had been given up went on to create."""
+        run, token = self.run, self.token
+        for model_id in run.duplicates(f"model {token}", self._find_models, self.model_id):
+            run.client.delete_logged_model(model_id)
+        for version in run.duplicates(f"version {token}", self._find_versions, str(self.version)):
+            run.client.delete_model_version(self.name, version)
+
+    def _create_version(self) -> str:
+        client = self.run.client
+        try:
+            client.create_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        tags = {**self.tags, names.MODEL_ID: self.model_id}
+        # A `models:/` source would be resolved through MLflow's global URI.
+        version = client.create_model_version(
+            self.name, self.location, self.run.run_id, tags, model_id=self.model_id
+        )
+        return str(version.version)
+
+    def _find_models(self) -> list[str]:
+        query = f"tags.`{names.TOKEN}` = '{self.token}'"
+        models = self.run.client.search_logged_models([self.run.experiment_id], query)
+        return [each.model_id for each in sorted(models, key=lambda each: each.status != "READY")]
+
+    def _find_versions(self) -> list[str]:
+        versions = self.run.client.search_model_versions(f"run_id = '{self.run.run_id}'")
+        ours = (each.version for each in versions if each.tags.get(names.TOKEN) == self.token)
+        return sorted(map(str, ours), key=int)

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from mlflow.entities import Metric, Param, RunTag
 
-from trackstop.journal.records import Record
+from trackstop.journal import records
 from trackstop.store import names
 
 Entity = Metric | Param | RunTag
@@ -27,49 +27,47 @@ class Translator:
         self._series: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
 
-    def entities(self, record: Record) -> list[Entity]:
+    def entities(self, record: records.Record) -> list[Entity]:
         """What a record adds to the run."""
-        match record["kind"]:
-            case "start":
-                return list(self._start(record))
-            case "resume":
-                changes = record["changed"].items()
-                tags = {names.CHANGED + key: f"{old} -> {new}" for key, (old, new) in changes}
-                return [*self.tags({names.RESUMES: str(record["resumes"]), **tags})]
-            case "epochs":
-                tags = {names.EPOCHS: str(record["limit"])}
-                if record["before"] is not None:
-                    tags[f"{names.CHANGED}epochs"] = f"{record['before']} -> {record['limit']}"
-                return [*self.tags(tags)]
-            case "points":
+        match record:
+            case records.Points():
                 return [
                     Metric(self._name("log", key), value, time, step)
-                    for key, step, time, value in record["points"]
+                    for key, step, time, value in record.points
                 ]
-            case "check":
+            case records.Check():
                 return [*self.check_metrics(record)]
-            case "summary":
+            case records.Start():
+                return list(self._start(record))
+            case records.Resume():
+                changes = record.changed.items()
+                tags = {names.CHANGED + key: f"{old} -> {new}" for key, (old, new) in changes}
+                return [*self.tags({names.RESUMES: str(record.resumes), **tags})]
+            case records.EpochLimit():
+                tags = {names.EPOCHS: str(record.limit)}
+                if record.before is not None:
+                    tags[f"{names.CHANGED}epochs"] = f"{record.before} -> {record.limit}"
+                return [*self.tags(tags)]
+            case records.Summary():
                 return [
-                    Metric(self._name("summary", key), value, record["time"], 0)
-                    for key, value in record["metrics"].items()
+                    Metric(self._name("summary", key), value, record.time, 0)
+                    for key, value in record.metrics.items()
                 ]
         return []
 
-    def check_metrics(self, record: Record, **link: str) -> list[Metric]:
+    def check_metrics(self, check: records.Check, model_id: str | None = None) -> list[Metric]:
         """The points of a check; with `model_id`, as a logged model's."""
-        own = {"epoch": record["epoch"], "patience_counter": record["patience_counter"]}
-        own |= {f"lr/{i}" if i else "lr": rate for i, rate in enumerate(record["rates"])}
-        own |= record["regularization"]
-        if record["best_value"] is not None:
-            own |= {
-                f"best_{self._monitor}": record["best_value"],
-                "best_epoch": record["best_epoch"],
-            }
-            others = (item for item in record["best_metrics"].items() if item[0] != self._monitor)
-            own |= {f"at_best/{key}": value for key, value in others}
+        own: dict[str, float] = {"epoch": check.epoch, "patience_counter": check.patience_counter}
+        own |= {f"lr/{group}" if group else "lr": rate for group, rate in enumerate(check.rates)}
+        own |= check.regularization
+        if check.best_value is not None and check.best_epoch is not None:
+            own |= {f"best_{self._monitor}": check.best_value, "best_epoch": check.best_epoch}
+            for key, value in check.best_metrics.items():
+                if key != self._monitor:
+                    own[f"at_best/{key}"] = value
         return [
-            Metric(self._name(origin, key), float(value), record["time"], record["index"], **link)
-            for origin, values in (("trackstop", own), ("check", record["metrics"]))
+            Metric(self._name(origin, key), float(value), check.time, check.index, model_id)
+            for origin, values in (("trackstop", own), ("check", check.metrics))
             for key, value in values.items()
         ]
 
@@ -79,25 +77,29 @@ class Translator:
 
     def notice(self) -> str:
         """A sentence about the originals."""
-        changes = [
-            f"{original['key']!r:.40} as {name!r:.40}" + " (value cut)" * ("value" in original)
-            for kind in self.originals.values()
-            for name, original in kind.items()
-        ]
+        changes = []
+        for kind in self.originals.values():
+            for name, original in kind.items():
+                remark = " (value cut)" if "value" in original else ""
+                changes.append(f"{original['key']!r:.40} as {name!r:.40}{remark}")
+        if len(changes) > 5:
+            changes[5:] = ["..."]
         return (
             "Some keys or values break MLflow's rules, or clash with another metric of the run, so "
-            f"they are stored differently: {', '.join(changes[:5])}{', ...' * (len(changes) > 5)}. "
+            f"they are stored differently: {', '.join(changes)}. "
             f"The run's artifact {names.NOTES}/originals.json has every original."
         )
 
-    def _start(self, record: Record) -> Iterator[Entity]:
-        self._monitor = record["monitor"]
+    def _start(self, start: records.Start) -> Iterator[Entity]:
+        self._monitor = start.monitor
+        # These keys are claimed first, so that a key of `log` is the one to be renamed.
         self._name("check", self._monitor)
-        own = ["epoch", "patience_counter", f"best_{self._monitor}", "best_epoch"]
-        for key in own + ["lr"] * record["has_rates"]:
+        for key in ("epoch", "patience_counter", f"best_{self._monitor}", "best_epoch"):
             self._name("trackstop", key)
-        yield from self.tags({**record["tags"], **identity_tags(record)})
-        yield from (Param(*self._fit("params", *item)) for item in record["params"].items())
+        if start.has_rates:
+            self._name("trackstop", "lr")
+        yield from self.tags({**start.tags, **identity_tags(start)})
+        yield from (Param(*self._fit("params", *item)) for item in start.params.items())
 
     def _name(self, origin: str, key: str) -> str:
         """A series' key in MLflow. `log` and `check` count steps apart, so cannot share one."""
@@ -123,13 +125,13 @@ class Translator:
         return name, stored
 
 
-def identity_tags(start: Record) -> dict[str, str]:
+def identity_tags(start: records.Start) -> dict[str, str]:
     """The tags by which a run is found again, and matched with the runs that it is ranked among."""
     tags = {
-        names.TOKEN: start["token"],
-        names.MONITOR: start["monitor"],
-        names.MODE: start["mode"],
-        names.DATASET: start["dataset"],
-        names.RESUME_KEY: start["resume_key"],
+        names.TOKEN: start.token,
+        names.MONITOR: start.monitor,
+        names.MODE: start.mode,
+        names.DATASET: start.dataset,
+        names.RESUME_KEY: start.resume_key,
     }
     return {key: value for key, value in tags.items() if value is not None}

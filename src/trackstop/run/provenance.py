@@ -6,9 +6,9 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from trackstop.store.uris import redact, resolve_uri
 
@@ -16,23 +16,32 @@ _hosts_in_use: set[str] = set()
 _lock = threading.Lock()
 
 
-def placement(uri: str, run_id: str | None, nested: bool) -> dict[str, Any]:
-    """The start record's fields on the user's own run, if there is one to log to or under."""
-    host, ends_host = run_id, False
+@dataclass(frozen=True)
+class Host:
+    """An MLflow run of the user's, which a training logs to or, if `nested`, under."""
+
+    run_id: str
+    nested: bool
+    ours_to_end: bool
+
+
+def find_host(uri: str, run_id: str | None, *, nested: bool) -> Host | None:
+    """The run that `run_id` names, the active run, or that of the environment."""
+    ours_to_end = False
     # A run that is active in one store means nothing in another.
-    if host is None and uri == resolve_uri():
+    if run_id is None and uri == resolve_uri():
         mlflow = sys.modules.get("mlflow")
         if mlflow is not None and (active := mlflow.active_run()):
-            host = active.info.run_id
-        else:
-            # As with `mlflow.start_run`, a run named by the environment is ours to end.
-            host = os.environ.get("MLFLOW_RUN_ID") or None
-            ends_host = host is not None
-    if host is not None and not nested:
+            run_id = active.info.run_id
+        else:  # As with `mlflow.start_run`, a run named by the environment is ours to end.
+            run_id, ours_to_end = os.environ.get("MLFLOW_RUN_ID"), True
+    if not run_id:
+        return None
+    if not nested:  # A run holds one training; later ones become its children.
         with _lock:
-            nested = host in _hosts_in_use
-            _hosts_in_use.add(host)
-    return {"host_run": host, "nested": nested, "ends_host": ends_host}
+            nested = run_id in _hosts_in_use
+            _hosts_in_use.add(run_id)
+    return Host(run_id, nested, ours_to_end)
 
 
 def default_experiment() -> tuple[str | None, str | None]:

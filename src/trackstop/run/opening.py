@@ -1,0 +1,182 @@
+"""Rank 0's taking hold of a run's folder: a new one, or that of a resume key or a bookmark."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from trackstop.checkpoints.files import newest
+from trackstop.errors import TrackstopError
+from trackstop.journal import records
+from trackstop.journal.file import JournalWriter
+from trackstop.journal.folder import RunFolder
+from trackstop.journal.history import History
+from trackstop.run import provenance
+from trackstop.run.params import differences, flatten, is_limit
+from trackstop.run.progress import Bookmark
+from trackstop.run.recorder import Recorder
+from trackstop.run.store_options import StoreOptions
+from trackstop.run.training_options import TrainingOptions
+from trackstop.shipper.client import ShipperClient
+from trackstop.store.uris import configured_uri, redact, resolve_uri
+
+_log = logging.getLogger("trackstop")
+
+# A shipper takes the trainer's lock for a moment, to see whether the trainer is alive.
+_LOCK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    """A run whose folder this process holds.
+
+    Attributes:
+        start: Its first record.
+        history: The summary of its journal.
+        recorder: None if the resume key's run had finished, so that nothing is recorded.
+    """
+
+    folder: RunFolder
+    start: records.Start
+    history: History
+    recorder: Recorder | None
+    shipper: ShipperClient
+
+    def bookmark(self) -> Bookmark:
+        """What finds this run again."""
+        address = self.folder.address()
+        return Bookmark(
+            folder=self.folder.path.name,
+            token=self.start.token,
+            tracking_uri=address.tracking_uri,
+            experiment_id=address.experiment_id,
+            run_id=address.run_id,
+            adopted=address.adopted,
+        )
+
+
+def open_run(
+    store: StoreOptions, training: TrainingOptions, bookmark: Bookmark | None, resources: ExitStack
+) -> OpenRun:
+    """Lock the run's folder until `resources` is closed, and begin or continue its journal.
+
+    Raises:
+        TrackstopError: The folder cannot be had, or the run cannot go on with these settings.
+    """
+    uri = resolve_uri(store.tracking_uri)
+    start = _start_record(store, training, uri)
+    folder = store.folder(start, bookmark["folder"] if bookmark else None)
+    _lock(folder, store.resume, resources)
+    shipper = ShipperClient(folder, uri, store.timeout, offline=store.offline)
+    if folder.journal.exists():
+        JournalWriter(folder.journal).close()  # Closes a torn last line before it is read.
+    history = folder.history()
+    resumed = history.start is not None or bookmark is not None
+    changed = _accepted_changes(history, start, restored=bookmark is not None)
+    if history.start:
+        start = history.start
+        if _best_has_been_cleaned_up(folder, history):
+            shipper.fetch_best(folder.address())
+        if not history.resumable and not bookmark:
+            return OpenRun(folder, start, history, None, shipper)
+    elif bookmark:
+        start = _continue_from_elsewhere(start, bookmark, shipper)
+    needs_start = folder.start() is None  # A journal is deleted once it has been delivered.
+    recorder = Recorder(folder, history)
+    resources.callback(recorder.close)
+    if needs_start:
+        recorder.append(replace(start, format=records.FORMAT))
+    if resumed:
+        recorder.append(records.Resume(history.resumes + 1, changed))
+    return OpenRun(folder, start, history, recorder, shipper)
+
+
+def _start_record(store: StoreOptions, training: TrainingOptions, uri: str) -> records.Start:
+    host = provenance.find_host(uri, store.run_id, nested=store.nested)
+    experiment, experiment_id = store.experiment, None
+    if experiment is None and host is None:
+        experiment, experiment_id = provenance.default_experiment()
+    if host and not host.nested:  # The user's own run has its source tags.
+        tags = {"mlflow.runName": store.name} if store.name else {}
+    else:
+        tags = provenance.source_tags()
+    # An offline run that names no store goes wherever `sync` is later pointed.
+    unbound = store.offline and configured_uri(store.tracking_uri) is None
+    return records.Start(
+        tracking_uri=None if unbound else redact(uri),
+        experiment=experiment,
+        experiment_id=experiment_id,
+        name=store.name,
+        tags=tags | flatten("tags", store.tags),
+        params=training.params,
+        monitor=training.controllers.monitor,
+        mode=training.controllers.mode,
+        dataset=store.dataset,
+        resume_key=store.resume,
+        has_rates=bool(training.optimizers),
+        siblings=training.sibling_params,
+        host_run=host.run_id if host else None,
+        nested=host.nested if host else store.nested,
+        ends_host=host.ours_to_end if host else False,
+    )
+
+
+def _lock(folder: RunFolder, resume_key: str | None, resources: ExitStack) -> None:
+    try:
+        folder.create()
+        lock = folder.lock("trainer", _LOCK_SECONDS)
+    except OSError as error:
+        raise TrackstopError(
+            f"The run's files cannot be written to {folder.path} ({error.strerror}). "
+            "Pass directory= with a folder that has room and can be written to."
+        ) from None
+    if lock is None:
+        raise TrackstopError(
+            f"Another process or block is training this run (resume={resume_key!r}, in "
+            f"{folder.path}). Wait for it, end it, or give this one another resume key."
+        )
+    resources.callback(folder.clean_up)
+    resources.callback(lock.release)
+
+
+def _accepted_changes(history: History, now: records.Start, *, restored: bool) -> records.Changes:
+    """How the params differ from those so far. Only limits may."""
+    if history.start is None:
+        return {}
+    changed = differences(
+        history.params | {"dataset=": str(history.start.dataset)},
+        now.params | {"dataset=": str(now.dataset)},
+    )
+    if restored:  # The optimizer comes out of a checkpoint, with its rates as they had become.
+        changed = {key: values for key, values in changed.items() if "optimizer." not in key}
+    refused = [
+        f"  {key}: {old} -> {new}" for key, (old, new) in changed.items() if not is_limit(key)
+    ]
+    if refused:
+        raise TrackstopError(
+            "This run cannot be resumed, because its settings have changed:\n"
+            + "\n".join(line[:200] for line in refused)
+            + "\nPut them back, or start a new run under another resume key. Only stop rules, "
+            "patience and epoch limits may change."
+        )
+    return changed
+
+
+def _best_has_been_cleaned_up(folder: RunFolder, history: History) -> bool:
+    had_best = history.end is not None and history.end.best is not None
+    return had_best and not history.resumable and newest(folder.path, "best") is None
+
+
+def _continue_from_elsewhere(
+    start: records.Start, bookmark: Bookmark, shipper: ShipperClient
+) -> records.Start:
+    """Fetch the best weights of a run whose folder is not here, and return its new start."""
+    address = records.Address(
+        bookmark["tracking_uri"], bookmark["experiment_id"], bookmark["run_id"], bookmark["adopted"]
+    )
+    try:
+        shipper.fetch_best(address)
+    except TrackstopError as error:
+        _log.warning("trackstop: %s The best is chosen from the checks to come.", error)
+    return replace(start, token=bookmark["token"], continues=address)

@@ -1,0 +1,131 @@
+"""The upload queue of one run. It has a thread of its own, so metrics never wait for a file."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
+
+from trackstop.errors import TrackstopError
+from trackstop.journal.checksum import checksum, files_in
+from trackstop.shipper.worker.context import JobContext
+
+
+@dataclass(eq=False)
+class Upload:
+    """The files of one folder on their way to MLflow.
+
+    Attributes:
+        source: The folder.
+        location: The artifact URI of a run or a logged model.
+        place: The path there under which the files go.
+        checksum: What the journal announced; None for the shipper's own files.
+        left: The files that have not arrived, once the source has been checked.
+        cancelled: Whether it is no longer wanted.
+    """
+
+    source: Path
+    location: str
+    place: str = ""
+    checksum: str | None = None
+    left: deque[Path] | None = field(default=None, init=False)
+    cancelled: bool = field(default=False, init=False)
+
+    @property
+    def destination(self) -> str:
+        """The artifact URI that it goes to."""
+        return f"{self.location}/{self.place}"
+
+
+class UploadQueue:
+    """Uploads in order. After a failure it goes on with the file that failed.
+
+    Its thread only reads the folder; the job's thread calls the methods and keeps the receipt.
+    """
+
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
+        self._waiting: deque[Upload] = deque()
+        self._finished: list[Upload] = []
+        self._executor = ThreadPoolExecutor(1, "trackstop-uploads")
+        self._work: Future[None] | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether `poll` has returned everything that was added."""
+        return not (self._waiting or self._finished or self._work)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a file is on its way now."""
+        return self._work is not None and not self._work.done()
+
+    def add(self, upload: Upload) -> None:
+        """Queue an upload, for `poll` to start."""
+        self._waiting.append(upload)
+
+    def poll(self, seconds: float = 0) -> list[Upload]:
+        """Keep the uploads going, wait up to `seconds` for them, and return those that are done.
+
+        Raises:
+            Exception: The error of an upload, which the next call tries again.
+        """
+        if self._work is None and self._waiting:
+            self._work = self._executor.submit(self._upload_all)
+        if self._work and wait([self._work], seconds).done:
+            work, self._work = self._work, None
+            work.result()
+        return [self._finished.pop(0) for _ in range(len(self._finished))]
+
+    def cancel(self) -> None:
+        """Give up what is waiting. A file that is on its way is not called back."""
+        for upload in self._waiting.copy():
+            upload.cancelled = True
+
+    def close(self) -> None:
+        """Give up what is waiting, and return once no file is on its way."""
+        self.cancel()
+        self._executor.shutdown()
+
+    def _upload_all(self) -> None:
+        while self._waiting:
+            upload = self._waiting[0]
+            try:
+                self._upload(upload)
+            except Exception:
+                if not upload.cancelled:  # Otherwise its files may well have been replaced.
+                    raise
+            if not upload.cancelled:
+                self._finished.append(upload)
+            self._waiting.popleft()
+
+    def _upload(self, upload: Upload) -> None:
+        if upload.left is None and not upload.cancelled:
+            self._require_intact(upload)
+            upload.left = deque(files_in(upload.source))
+        while upload.left and not upload.cancelled:
+            self._send(upload, upload.left[0])
+            upload.left.popleft()
+
+    def _require_intact(self, upload: Upload) -> None:
+        if upload.checksum is None:
+            return
+        with self._context.heartbeat.computing():
+            intact = checksum(upload.source) == upload.checksum
+        if not intact:
+            raise TrackstopError(
+                f"{upload.source} is not as it was written, so it is not uploaded. If the run's "
+                "folder is a copy, copy the whole folder again."
+            )
+
+    def _send(self, upload: Upload, file: Path) -> None:
+        uri, heartbeat = self._context.uri, self._context.heartbeat
+        # The client's own uploads would keep to the URI and login that first reached the run.
+        location = add_databricks_profile_info_to_artifact_uri(upload.location, uri)
+        parts = [upload.place, *file.parent.relative_to(upload.source).parts]
+        with heartbeat.transferring(file.stat().st_size):
+            repository = get_artifact_repository(location, tracking_uri=uri)
+            repository.log_artifact(str(file), "/".join(filter(None, parts)) or None)
+        heartbeat.delivered()

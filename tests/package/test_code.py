@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import torch
 from support import zoo
-from support.packing import contents, holds, pack, served, weights_of
+from support.packing import Watched, contents, holds, pack, served, weights_of
 from torch import nn
 
 from trackstop.errors import TrackstopError
 from trackstop.packaging.options import Register
-from trackstop.packaging.packager import Packager
 from trackstop.packaging.requirements import pins
 
 CODE = Register("model", format="code")
@@ -200,7 +199,7 @@ def test_a_lightning_module_leaves_its_trainer_and_data_behind(folder):
             return torch.utils.data.DataLoader(data, batch_size=8)
 
     model = Module(api_key="hf_not_for_sharing")
-    packager = Packager(model, CODE)
+    packager = Watched(model, CODE)
     lightning.Trainer(accelerator="cpu", barebones=True).validate(model, verbose=False)
     packager.package(weights_of(model), folder)
     assert model.trainer and not holds(folder, data)

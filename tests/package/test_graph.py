@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 from support import zoo
-from support.packing import contents, holds, pack, served, signature, weights_of
+from support.packing import Watched, contents, holds, pack, served, signature, weights_of
 from torch import nn
 from torch.nn.utils import prune
 
 from trackstop.errors import TrackstopError
 from trackstop.packaging.options import Register
-from trackstop.packaging.packager import Packager
 
 GRAPH = Register("model", format="pt2")
 
@@ -110,7 +109,7 @@ def test_a_graph_that_needs_another_librarys_operator_is_refused(folder):
 
 def test_the_given_weights_are_packaged_and_nothing_else_changes(folder):
     model = zoo.mlp()
-    watcher = Packager(model, GRAPH)
+    watcher = Watched(model, GRAPH)
     model(torch.randn(6, 8))
     best, expected = weights_of(model), zoo.mlp().eval()
     expected.load_state_dict(best)
@@ -189,20 +188,20 @@ def test_extra_state_locks_and_compiled_parts_come_through(folder):
     model.lock, model.log = threading.Lock(), logging.getLogger(__name__)
     model.linear = torch.compile(model.linear, backend="eager")
     weights = weights_of(model) | {"_extra_state": {"scale": 3}}
-    Packager(model, Register("model", torch.ones(1, 8), "pt2")).package(weights, folder)
+    Watched(model, Register("model", torch.ones(1, 8), "pt2")).package(weights, folder)
     model.scale = 3
     assert_serves(folder, model)
 
 
 def test_weights_of_another_structure_are_refused(folder):
     with pytest.raises(TrackstopError, match=r"differ in \['linear.weight'"):
-        Packager(Custom(), Register("model", torch.ones(1, 8))).package({}, folder)
+        Watched(Custom(), Register("model", torch.ones(1, 8))).package({}, folder)
 
 
 def test_an_average_is_packaged_however_it_is_called(folder):
     model = Custom()
     average = torch.optim.swa_utils.AveragedModel(model)
-    watcher = Packager(average, GRAPH)
+    watcher = Watched(average, GRAPH)
     average.module(torch.randn(4, 8))
     watcher.package(weights_of(average), folder)
     assert signature(folder) == {"x": [-1, 8]}
@@ -240,7 +239,7 @@ def test_a_parallel_model_is_packaged_without_its_process_group(
     try:
         wrap = fully_shard if parallel == "fsdp" else nn.parallel.DistributedDataParallel
         wrapped = wrap(model)
-        watcher = Packager(wrapped, Register("model", format=format))
+        watcher = Watched(wrapped, Register("model", format=format))
         wrapped(tokens).sum().backward()
     finally:
         torch.distributed.destroy_process_group()
@@ -256,7 +255,7 @@ def test_what_forward_sends_to_a_gpu_by_name_stays_on_the_cpu(folder, format):
     # A parameter that is off the CPU and unread, as those of a model on a GPU are.
     best = weights_of(model)
     model.linear.to("meta")
-    Packager(model, Register("model", torch.ones(2, 8), format)).package(best, folder)
+    Watched(model, Register("model", torch.ones(2, 8), format)).package(best, folder)
     answer = served(folder).predict(np.zeros((1, 8), "float32"))
     np.testing.assert_allclose(answer[0], best["linear.bias"] + 1)
 

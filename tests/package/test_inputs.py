@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 import torch
 from support import zoo
-from support.packing import pack, served, signature, weights_of
+from support.packing import Watched, pack, served, signature, weights_of
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from trackstop.errors import TrackstopError
 from trackstop.model.unwrap import plain_key, unwrap
 from trackstop.packaging.options import Register
-from trackstop.packaging.packager import Packager
 
 REGISTER = Register("model")
 
@@ -54,7 +53,7 @@ def test_compiled_models_are_observed_with_no_extra_compilation(build, how):
             called = model
         else:
             called = torch.compile((lambda x: model(x)) if how == "function" else model, **options)
-        packager = observe and Packager(called if how == "wrapper" else model, REGISTER)
+        packager = observe and Watched(called if how == "wrapper" else model, REGISTER)
         for epoch in range(3):
             with torch._dynamo.config.patch(error_on_recompile=epoch > 0):
                 model.train()
@@ -74,7 +73,7 @@ def test_compiled_models_are_observed_with_no_extra_compilation(build, how):
 @pytest.mark.parametrize("training", [True, False])
 def test_any_style_of_validation_serves(folder, mode, training):
     model = Net().train(training)
-    packager = Packager(model, REGISTER)
+    packager = Watched(model, REGISTER)
     with mode():
         model(torch.randn(1, 8))
         assert packager.package(weights_of(model), folder).format == "pt2"
@@ -92,7 +91,7 @@ def test_half_precision_inputs_under_autocast_are_served_in_the_models_type(fold
 def test_copies_and_saves_made_inside_the_block_carry_no_hook():
     model = zoo.mlp()
     model.register_forward_pre_hook(print)
-    first, second = Packager(model, REGISTER), Packager(model, REGISTER)
+    first, second = Watched(model, REGISTER), Watched(model, REGISTER)
     saved = io.BytesIO()
     torch.save(model, saved)
     assert b"trackstop" not in saved.getvalue()
@@ -105,7 +104,7 @@ def test_copies_and_saves_made_inside_the_block_carry_no_hook():
 
 def test_stand_in_tensors_are_not_taken_for_inputs():
     model = Net().eval()
-    packager = Packager(model, REGISTER)
+    packager = Watched(model, REGISTER)
     torch.vmap(model)(torch.randn(4, 8))
     torch.export.export(model, (torch.randn(4, 8),))
     assert packager.missing_inputs()
@@ -113,7 +112,7 @@ def test_stand_in_tensors_are_not_taken_for_inputs():
 
 def test_a_model_called_only_through_a_submodule_gets_the_fix(folder):
     model = Net()
-    packager = Packager(model, REGISTER)
+    packager = Watched(model, REGISTER)
     model.linear(torch.randn(4, 8))
     assert "ts.Register(name, example=batch)" in packager.missing_inputs()
     with pytest.raises(TrackstopError, match="The inputs of Net are unknown"):
@@ -126,7 +125,7 @@ def test_a_model_called_only_through_a_submodule_gets_the_fix(folder):
 )
 def test_an_example_replaces_observation(folder, example):
     model = Net()
-    packager = Packager(model, Register("model", example))
+    packager = Watched(model, Register("model", example))
     assert not model._forward_pre_hooks and packager.missing_inputs() is None
     assert packager.package(weights_of(model), folder).format == "pt2"
     assert served(folder).predict(np.ones((5, 8), "float32")).shape == (5, 3)
@@ -135,18 +134,18 @@ def test_an_example_replaces_observation(folder, example):
 def test_an_example_that_the_model_refuses_is_reported(folder):
     model = Net()
     with pytest.raises(TrackstopError, match=r"x of shape \(2, 9\).*cannot be multiplied"):
-        Packager(model, Register("model", torch.ones(2, 9))).package(weights_of(model), folder)
+        Watched(model, Register("model", torch.ones(2, 9))).package(weights_of(model), folder)
     assert not folder.exists()
 
 
 def test_a_resumed_run_packages_from_an_outline_without_values(folder):
     model, x = zoo.TwoTowers(), torch.randn(500, 8)
-    before = Packager(model, REGISTER)
+    before = Watched(model, REGISTER)
     model(x, None, category=torch.randint(20, (500,)), temperature=2.0)
     before.close()
     state = json.dumps(before.state_dict())
     assert len(state) < 600 and f"{x.max():.3f}"[:-1] not in state
-    after = Packager(model, REGISTER)
+    after = Watched(model, REGISTER)
     after.load_state_dict(json.loads(state))
     assert after.missing_inputs() is None and after.state_dict() == json.loads(state)
     assert after.package(weights_of(model), folder).format == "pt2"
@@ -210,7 +209,7 @@ def test_a_number_that_changes_between_calls_is_an_input_and_the_others_are_fixe
             return self.linear(x) * gain / (1 + epoch)
 
     model, x = Annealed().eval(), torch.randn(4, 8)
-    packager = Packager(model, REGISTER)
+    packager = Watched(model, REGISTER)
     for epoch in range(3):
         model(x, epoch, gain=2.0)
     packager.package(weights_of(model), folder)
@@ -237,7 +236,7 @@ def test_a_step_that_lightning_routes_through_forward_is_not_taken_for_it():
             return self(batch[0])
 
     model = Module().eval()
-    packager = Packager(model, REGISTER)
+    packager = Watched(model, REGISTER)
     batch = (torch.randn(4, 8), torch.arange(4))
     _ForwardRedirection()(nn.DataParallel(model), model, "validation_step", batch, 0)
     assert packager.state_dict()["inputs"]["tensors"]["x"]["shape"] == [4, 8]
@@ -253,7 +252,7 @@ def test_fabrics_wrapper_is_left_behind(folder):
 
 def test_validation_by_generating_leaves_the_training_call_to_serve():
     model, (_, batch) = zoo.gpt(), zoo.text(2, 4)
-    packager = Packager(model, REGISTER)
+    packager = Watched(model, REGISTER)
     model(**batch)
     model.eval().generate(batch["input_ids"], max_new_tokens=2)
     assert list(packager.state_dict()["inputs"]["tensors"]) == list(batch)
@@ -261,4 +260,4 @@ def test_validation_by_generating_leaves_the_training_call_to_serve():
 
 def test_torchscript_is_refused_before_training():
     with pytest.raises(TrackstopError, match=r"before torch\.jit\.script"):
-        Packager(unwrap(torch.jit.script(zoo.mlp())), REGISTER)
+        Watched(unwrap(torch.jit.script(zoo.mlp())), REGISTER)

@@ -2,10 +2,22 @@
 
 import torch
 
+from trackstop.model.observer import CallObserver
 from trackstop.model.unwrap import plain_key, unwrap
 from trackstop.packaging import loader
 from trackstop.packaging.options import Register
-from trackstop.packaging.packager import Packager
+from trackstop.run.registration import Registration
+
+
+class Watched(Registration):
+    """A run's registration, with an observer of its own."""
+
+    def __init__(self, model, register):
+        self.observer = CallObserver(model)
+        super().__init__(model, register, self.observer)
+
+    def close(self):
+        self.observer.close()
 
 
 def weights_of(model):
@@ -15,7 +27,7 @@ def weights_of(model):
 
 def pack(model, folder, *args, register=None, **kwargs):
     """Validate `model` once on the arguments, and package it."""
-    packager = Packager(model, register or Register("model"))
+    packager = Watched(model, register or Register("model"))
     with torch.no_grad():
         model.eval()(*args, **kwargs)
     packager.close()

@@ -1,17 +1,137 @@
-"""The one observer of the model's calls."""
+"""The one observer of the model's calls.
 
+It owns the hooks, so that subscribers need not know about wrappers, torch.compile, TorchScript or
+copies of the model. It installs nothing until somebody subscribes.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
+
+from trackstop.compat import torch as torch_compat
+from trackstop.compat.for_merge import is_running_step_as_forward
+from trackstop.model.hooks import hide_from_copies
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ObservedCall(NamedTuple):
+    """One ``model(*args, **kwargs)``. The arguments are the user's own: copy what you keep.
+
+    Attributes:
+        training: It was made in training mode and with gradients. Any other call is validation.
+        compiled: It was made inside compiled code and is reported late. There, gradients alone
+            tell training from validation.
+    """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    training: bool
+    compiled: bool = False
+
+
+class InputSubscriber(Protocol):
+    """Is told what the model is called with.
+
+    Attributes:
+        wants_training_calls: While this is false, a training step does not call `on_call`.
+    """
+
+    wants_training_calls: bool
+
+    def on_call(self, call: ObservedCall) -> None:
+        """Look at a call before `forward` runs, or at a compiled one afterwards."""
 
 
 class CallObserver:
-    """Holds the hooks that watch `model` being called, until `close`."""
+    """Tells its subscribers about the calls of `model`, until `close`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.hooks = ExitStack()
+        self._model = model
+        self._subscribers: list[InputSubscriber] = []
+        self._compiled_training: _Arguments | None = None
+        self._compiled_validation: _Arguments | None = None
+        self._hooks = ExitStack()
+
+    def subscribe_to_inputs(self, subscriber: InputSubscriber) -> None:
+        """Report each call of the model to `subscriber`, before the user's hooks can change it."""
+        if not self._subscribers:
+            self._add_input_hook()
+        self._subscribers.append(subscriber)
+
+    def subscribe_to_outputs(
+        self, path: Sequence[nn.Module], on_output: Callable[[object], None]
+    ) -> Callable[[], None]:
+        """Call `on_output` with each output of a module, and return the function that ends this.
+
+        Compiled code reports nothing. If `path` goes through a torch.compile wrapper, whose hooks
+        run outside the compiled code, the wrapper's output is reported instead.
+
+        Args:
+            path: The modules from the model down to the one to watch, which may be the model.
+            on_output: What to call.
+        """
+        wrappers = [m for m in path if torch_compat.inside_compile_wrapper(m) is not None]
+        watched = wrappers[0] if wrappers else path[-1]
+
+        # A plain, typed function, so that torch.jit.script can compile it, to nothing.
+        def report(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
+            if not is_scripting():  # noqa: SIM102
+                if not torch.compiler.is_compiling():
+                    on_output(output)
+
+        subscription = self._hooks.enter_context(ExitStack())
+        hide_from_copies(watched.register_forward_hook(report), subscription)
+        return subscription.close
+
+    def report_compiled_calls(self) -> None:
+        """Report the last training call and the last validation call made inside compiled code."""
+        waiting = [(self._compiled_validation, False), (self._compiled_training, True)]
+        self._compiled_training = self._compiled_validation = None
+        for arguments, training in waiting:
+            for subscriber in self._subscribers:
+                if arguments and (subscriber.wants_training_calls or not training):
+                    subscriber.on_call(ObservedCall(*arguments, training, compiled=True))
 
     def close(self) -> None:
-        """Remove the hooks."""
-        self.hooks.close()
+        """Report what is waiting, and remove the hooks. It can be called more than once."""
+        with self._hooks:
+            self.report_compiled_calls()
+        self._subscribers.clear()
+
+    def _add_input_hook(self) -> None:
+        # Inside the wrappers that validation often bypasses, but outside a compiled one.
+        model = self._model
+        while isinstance(model, DataParallel | DistributedDataParallel | AveragedModel):
+            model = model.module
+        torch_compat.never_compile_alone(CallObserver._before_call.__code__)
+        if undo := torch_compat.run_before_compiled_call(model, self._before_call):
+            self._hooks.callback(undo)
+        else:
+            hook = model.register_forward_pre_hook(
+                self._before_call, prepend=True, with_kwargs=True
+            )
+            hide_from_copies(hook, self._hooks)
+
+    def _before_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            # A bare assignment adds no guard to the user's graph, and does not break it.
+            if torch.is_grad_enabled():
+                self._compiled_training = (args, kwargs)
+            else:
+                self._compiled_validation = (args, kwargs)
+            return
+        training = module.training and torch.is_grad_enabled()
+        for subscriber in self._subscribers:
+            if training and not subscriber.wants_training_calls:
+                continue
+            if not is_running_step_as_forward(module):
+                subscriber.on_call(ObservedCall(args, kwargs, training))

@@ -3,22 +3,18 @@
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-_COMPILED = "_orig_mod"
-_FABRIC = "_original_module"
+from trackstop.compat.for_merge import FABRIC_CHILD
+from trackstop.compat.torch import COMPILED_CHILD, child_named, inside_compile_wrapper
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Strip the wrappers around `model`, in whatever order they were applied."""
-    while True:
-        if isinstance(model, DataParallel | DistributedDataParallel):
-            model = model.module
-        # Known by its child rather than its class, whose import takes a second.
-        elif _COMPILED in model._modules:
-            model = model.get_submodule(_COMPILED)
-        elif _FABRIC in model._modules:
-            model = model.get_submodule(_FABRIC)
-        else:
-            return model
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return unwrap(model.module)
+    inner = inside_compile_wrapper(model)
+    if inner is None:
+        inner = child_named(model, FABRIC_CHILD)
+    return model if inner is None else unwrap(inner)
 
 
 def plain_key(key: str) -> str:
@@ -27,6 +23,6 @@ def plain_key(key: str) -> str:
     >>> plain_key("blocks.0._orig_mod.weight")
     'blocks.0.weight'
     """
-    if _COMPILED not in key:
+    if COMPILED_CHILD not in key:
         return key
-    return ".".join(part for part in key.split(".") if part != _COMPILED)
+    return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from itertools import chain
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import torch
@@ -34,11 +34,11 @@ def isolated(model: nn.Module) -> Iterator[None]:
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         if any(not tensor.is_cpu for tensor in chain(model.parameters(), model.buffers())):
-            stack.enter_context(OnCpu())
+            stack.enter_context(_StayOnCpu())
         yield
 
 
-class OnCpu(TorchFunctionMode):
+class _StayOnCpu(TorchFunctionMode):
     """Keeps on the CPU what `forward` sends to a device by name, as in ``.to(DEVICE)``."""
 
     def __torch_function__(
@@ -55,7 +55,7 @@ class OnCpu(TorchFunctionMode):
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """A failed export prints its partial graph, and logs through handlers of torch's own."""
+    """Drop this thread's output. Users would otherwise see a failed export's graph and logs."""
     thread = threading.get_ident()
 
     def from_elsewhere(record: logging.LogRecord) -> bool:
@@ -69,25 +69,23 @@ def _silence() -> Iterator[None]:
             stack.callback(handler.removeFilter, from_elsewhere)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
-            muted: Any = _Muted(stream)
+            muted: Any = _MutedStream(stream)
             stack.callback(muted.release)
             stack.enter_context(redirect(muted))
         yield
 
 
-class _Muted:
+class _MutedStream:
     """A stream that drops what this thread writes, while other threads train and print on."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._thread: int | None = threading.get_ident()
 
     def write(self, text: str) -> int:
-        return (
-            len(text)
-            if threading.get_ident() == self._thread
-            else int(self._stream.write(text) or 0)
-        )
+        if threading.get_ident() == self._thread:
+            return len(text)
+        return self._stream.write(text)
 
     def release(self) -> None:
         """Pass everything on from now, since a new log handler may have kept this stream."""

@@ -6,7 +6,7 @@ trackstop copies this file into each model that it packages, so it imports nothi
 import dataclasses
 import json
 from collections import namedtuple
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,12 @@ def fill(template: dict[str, Any], tensors: Tensors) -> Any:
     [(kind, content)] = template.items()
     if kind == "value":
         return content
-    if kind in ("tensor", "array", "numbers"):
-        tensor = tensors[content]
-        return (
-            tensor if kind == "tensor" else tensor.numpy() if kind == "array" else tensor.tolist()
-        )
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "array":
+        return tensors[content].numpy()
+    if kind == "numbers":
+        return tensors[content].tolist()
     if kind in ("list", "tuple"):
         items = [fill(item, tensors) for item in content]
         return items if kind == "list" else tuple(items)
@@ -33,7 +34,7 @@ def fill(template: dict[str, Any], tensors: Tensors) -> Any:
     return entries if kind == "dict" else namedtuple("Inputs", entries)(**entries)
 
 
-def call(model: Any, template: dict[str, Any], tensors: Tensors) -> Any:
+def call(model: Callable[..., object], template: dict[str, Any], tensors: Tensors) -> Any:
     """Call `model` and return its outputs as plain tensors, tuples and dicts."""
     args, kwargs = fill(template, tensors)
     return _plain(model(*args, **kwargs))
@@ -119,4 +120,5 @@ class Model:
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Model:
+    """The entry point that MLflow looks for in a loader module."""
     return Model(Path(path), (model_config or {}).get("device", "cpu"))

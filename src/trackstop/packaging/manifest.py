@@ -5,77 +5,101 @@ import json
 import platform
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
 
 from trackstop.packaging import loader
-from trackstop.packaging.call import dtype_name
-from trackstop.packaging.sizes import Survey
+from trackstop.packaging.call import Call, Template, dtype_name
+from trackstop.packaging.options import FormatName, Register
+from trackstop.packaging.sizes import ProbedModel
 
 VERSION = 1
 
 
-def write_loader(folder: Path) -> str:
-    """Copy the loader into `folder`, and return its module name."""
-    name, source = _loader()
+class TensorSpec(TypedDict):
+    """An input or an output. A size of -1 may vary, and `dtype` is NumPy's."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    torch_dtype: str
+
+
+class Manifest(TypedDict):
+    """The content of ``data/manifest.json``."""
+
+    version: int
+    format: FormatName
+    loader: str
+    call: Template
+    inputs: list[TensorSpec]
+    named_inputs: bool
+    outputs: list[TensorSpec]
+    requirements: list[str]
+    python: str
+    torch: str
+
+
+def start_package(folder: Path, probed: ProbedModel, register: Register) -> None:
+    """Make ``code/`` with the loader, and ``data/`` with the example if it is to be stored."""
     (folder / "code").mkdir()
-    (folder / "code" / f"{name}.py").write_bytes(source)
-    return name
+    (folder / "code" / f"{loader_name()}.py").write_bytes(_loader_source())
+    (folder / "data").mkdir()
+    if register.store_example:
+        arrays = [loader.to_numpy(tensor) for tensor in probed.call.tensors.values()]
+        np.savez(folder / "data" / "example.npz", *arrays)
 
 
-def write_manifest(folder: Path, survey: Survey, format: str, requirements: list[str]) -> None:
-    """Write what the model takes, returns and needs."""
-    call = survey.call.flat() if format == "pt2" else survey.call
-    free = {axis for axes in survey.free for axis in axes}
-    inputs = [
-        _spec(name, tensor, [(name, dim) in free for dim in range(tensor.ndim)])
-        for name, tensor in call.tensors.items()
-    ]
-    manifest = {
-        "version": VERSION,
-        "format": format,
-        "loader": _loader()[0],
-        "call": call.template,
-        "inputs": inputs,
-        "named_inputs": not survey.call.takes_one_array(),
-        "outputs": _output_specs(survey),
-        "requirements": requirements,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
+def write_manifest(
+    folder: Path, probed: ProbedModel, *, format: FormatName, call: Call, requirements: list[str]
+) -> None:
+    """Write what the model takes, returns and needs. The loader makes `call` of what is stored."""
+    free = probed.free_axes()
+    manifest = Manifest(
+        version=VERSION,
+        format=format,
+        loader=loader_name(),
+        call=call.template,
+        inputs=[
+            _spec(name, tensor, [(name, dim) in free for dim in range(tensor.ndim)])
+            for name, tensor in call.tensors.items()
+        ],
+        named_inputs=not probed.call.takes_one_array(),
+        outputs=_output_specs(probed),
+        requirements=requirements,
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+    )
     (folder / "data" / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
 
-def write_example(folder: Path, survey: Survey) -> None:
-    """Store the few rows that the model was verified with, in the order of the inputs."""
-    arrays = map(loader.to_numpy, survey.call.tensors.values())
-    np.savez(folder / "data" / "example.npz", *arrays)
+def loader_name() -> str:
+    """The loader's module name in a package."""
+    # Named after its content, so that models from different releases can share a process.
+    return f"torch_model_loader_{hashlib.sha256(_loader_source()).hexdigest()[:12]}"
 
 
 @cache
-def _loader() -> tuple[str, bytes]:
-    source = Path(loader.__file__).read_bytes()
-    # Named after its content, so that models from different releases can share a process.
-    return f"torch_model_loader_{hashlib.sha256(source).hexdigest()[:12]}", source
+def _loader_source() -> bytes:
+    return Path(loader.__file__).read_bytes()
 
 
-def _output_specs(survey: Survey) -> list[dict[str, Any]]:
+def _output_specs(probed: ProbedModel) -> list[TensorSpec]:
     specs = []
-    for name, tensor in survey.probes[0].outputs.items():
-        shapes = [probe.outputs.get(name, tensor).shape for probe in survey.probes]
+    for name, tensor in probed.probes[0].outputs.items():
+        shapes = [probe.outputs.get(name, tensor).shape for probe in probed.probes]
         shapes = [shape for shape in shapes if len(shape) == tensor.ndim]
-        specs.append(
-            _spec(name, tensor, [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)])
-        )
+        varies = [len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)]
+        specs.append(_spec(name, tensor, varies))
     return specs
 
 
-def _spec(name: str, tensor: torch.Tensor, free: list[bool]) -> dict[str, Any]:
-    return {
-        "name": name,
-        "shape": [-1 if varies else size for size, varies in zip(tensor.shape, free, strict=True)],
-        "dtype": loader.to_numpy(tensor.new_empty(0)).dtype.name,
-        "torch_dtype": dtype_name(tensor),
-    }
+def _spec(name: str, tensor: torch.Tensor, free: list[bool]) -> TensorSpec:
+    return TensorSpec(
+        name=name,
+        shape=[-1 if varies else size for size, varies in zip(tensor.shape, free, strict=True)],
+        dtype=loader.to_numpy(tensor.new_empty(0)).dtype.name,
+        torch_dtype=dtype_name(tensor),
+    )

@@ -5,10 +5,22 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, get_args
 
 from trackstop.errors import require, require_choice
 from trackstop.store.names import require_model_name
+
+FormatName = Literal["pt2", "code"]
+
+
+class Array(Protocol):
+    """A tensor, a NumPy array, or anything else that NumPy can read."""
+
+    def __array__(self) -> Any: ...
+
+
+Example = Array | tuple[object, ...] | Mapping[str, object]
+"""One batch: a single input, a tuple of positional inputs, or a dict of keyword inputs."""
 
 _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.\-]*(?:[ \[(<>=!~;@][^\r\n]*)?")
 
@@ -16,6 +28,11 @@ _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.\-]*(?:[ \[(<>=!~;@][^\r\n]*)?")
 @dataclass(frozen=True)
 class Register:
     """Register the best model in MLflow's model registry.
+
+    Pass it to `track` as ``register=``; a plain name is short for ``Register(name)``. When the run
+    ends, the best weights are packaged as a model that loads without trackstop or your training
+    source. The package is reloaded and compared with your model, and becomes a new version only
+    if they agree.
 
     Args:
         name: The registered model's name.
@@ -30,13 +47,25 @@ class Register:
         store_example: Store a few rows of the example as MLflow's input example. Off by
             default, because they are your data.
 
-    >>> Register("digits-mlp", format="pt2").name
-    'digits-mlp'
+    Raises:
+        ValueError: An option is not valid.
+
+    Example:
+        For a model that is never called as ``model(...)``, so that its inputs cannot be seen:
+
+        >>> import numpy as np
+        >>> import trackstop as ts
+        >>> register = ts.Register("digits-mlp", example=np.zeros((1, 64), "float32"))
+        >>> register.name, register.format
+        ('digits-mlp', 'auto')
+
+        Then train inside ``with ts.track(model, optimizer, register=register) as run:``, and
+        load the result with ``mlflow.pyfunc.load_model(run.result.model_uri)``.
     """
 
     name: str
-    example: Any = field(default=None, repr=False, compare=False)
-    format: Literal["auto", "pt2", "code"] = "auto"
+    example: Example | None = field(default=None, repr=False, compare=False)
+    format: Literal["auto", FormatName] = "auto"
     _: KW_ONLY
     requirements: Sequence[str] = ()
     code_paths: Sequence[str | os.PathLike[str]] = ()
@@ -44,7 +73,7 @@ class Register:
 
     def __post_init__(self) -> None:
         require_model_name("name", self.name)
-        require_choice("format", self.format, ("auto", "pt2", "code"))
+        require_choice("format", self.format, ("auto", *get_args(FormatName)))
         require_choice("store_example", self.store_example, (True, False))
         if self.example is not None:
             ok = isinstance(self.example, tuple | Mapping) or hasattr(self.example, "__array__")

@@ -3,8 +3,7 @@
 import copy
 import re
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,17 +12,23 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
+from trackstop.compat import torch as torch_compat
+from trackstop.compat.accelerate import undo_mixed_precision
+from trackstop.compat.for_merge import TRAINER_ATTRIBUTES
 from trackstop.errors import TrackstopError
 from trackstop.model.unwrap import unwrap
-from trackstop.packaging.bytecode import closure, enclosed
+from trackstop.packaging.closures import closure_values, closure_with
 
+TRAINING_OBJECTS = (
+    DataLoader,
+    Dataset,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+)
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
-TRAINING_GEAR = (DataLoader, Dataset, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_OWNERS = ("_trainer", "_fabric")
-_TRAINING_HOOKS = ("torch.distributed", "trackstop.")
 
 
-def served(model: nn.Module) -> nn.Module:
+def served_module(model: nn.Module) -> nn.Module:
     """The module whose `forward` is served: for an EMA wrapper, the average inside."""
     model = unwrap(model)
     return unwrap(model.module) if isinstance(model, torch.optim.swa_utils.AveragedModel) else model
@@ -31,53 +36,33 @@ def served(model: nn.Module) -> nn.Module:
 
 def replicate(model: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
     """Copy `model`'s structure and fill it from `weights`; live parameters are never read."""
-    replica = _Copier(unwrap(model), weights).build()
+    replica = _ModelCopier(unwrap(model), weights).copy()
     try:
         missing, unexpected = replica.load_state_dict(weights, strict=False)
     except RuntimeError as error:
         raise TrackstopError(f"The best weights do not fit the model: {error}") from error
-    if unfit := [key for key in [*missing, *unexpected] if not key.endswith("_extra_state")]:
+    differing = [key for key in [*missing, *unexpected] if not torch_compat.is_extra_state(key)]
+    if differing:
         raise TrackstopError(
-            f"The best weights and the model differ in {unfit[:5]}. Keep the model's structure "
+            f"The best weights and the model differ in {differing[:5]}. Keep the model's structure "
             "fixed inside the block, and prune or fuse it afterwards."
         )
     for module in replica.modules():
         if type(module).__module__.startswith("torchmetrics.") and hasattr(module, "reset"):
             module.reset()  # type: ignore[operator]  # Its state can list predictions and labels.
     replica.eval()  # Not chained: overrides of `train` often return nothing.
-    return served(replica)
+    return served_module(replica)
 
 
-def on_cpu(value: Any) -> Any:
+def on_cpu(value: object) -> object:
     """The CPU in place of an accelerator or its name; any other value as it is."""
     if isinstance(value, torch.device) and _ACCELERATOR.fullmatch(value.type):
         return torch.device("cpu")
     return "cpu" if isinstance(value, str) and _ACCELERATOR.fullmatch(value) else value
 
 
-class _Copier(TorchFunctionMode):
-    """Copies module by module, since `deepcopy` fails on many models and stays on the GPU."""
-
-    def __init__(self, model: nn.Module, weights: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._model = model
-        self._memo: dict[int, Any] = {}
-        self._plain = [module for module in model.modules() if "_orig_mod" not in module._modules]
-        for module in self._plain:
-            self._memo[id(module)] = object.__new__(_own_class(module))
-        for module in model.modules():
-            self._memo.setdefault(id(module), self._memo.get(id(unwrap(module))))
-        for name, parameter in model.named_parameters():
-            like = weights.get(name, parameter)  # Sharding may have changed the live type.
-            blank = torch.empty(parameter.shape, dtype=like.dtype, device="cpu")
-            self._memo[id(parameter)] = nn.Parameter(blank, parameter.requires_grad)
-
-    def build(self) -> nn.Module:
-        with self:
-            for module in self._plain:
-                vars(self._memo[id(module)]).update(self._state(module))
-        replica: nn.Module = self._memo[id(self._model)]
-        return replica
+class _TensorsCopiedToCpu(TorchFunctionMode):
+    """Makes `copy.deepcopy` put tensors on the CPU, so that packaging needs no GPU memory."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -87,57 +72,95 @@ class _Copier(TorchFunctionMode):
             return args[0].detach().to("cpu", copy=True)
         return func(*args, **(kwargs or {}))
 
-    def _state(self, module: nn.Module) -> dict[str, Any]:
-        state = {k: v for k, v in vars(module).items() if not k.startswith("__composable_api")}
-        state.pop("_compiled_call_impl", None)
-        if "_original_forward" in state:  # Accelerate's wrapper for mixed precision.
-            state["forward"] = state.pop("_original_forward")
-        if "forward" in state:
-            forward = getattr(state["forward"], "_torchdynamo_orig_callable", state["forward"])
-            state["forward"] = forward
-            if forward == MethodType(type(module).forward, module):
-                del state["forward"]
-        return {name: self._attribute(name, value) for name, value in state.items()}
 
-    def _attribute(self, name: str, value: Any) -> Any:
-        if name in _OWNERS:
+class _ModelCopier:
+    """Copies attribute by attribute, since `deepcopy` fails on many models as a whole.
+
+    The copy has empty parameters, and no torch.compile wrappers.
+    """
+
+    def __init__(self, model: nn.Module, weights: Mapping[str, Any]) -> None:
+        self._model = model
+        self._copies: dict[int, Any] = {}  # By the original's id. It is also deepcopy's memo.
+        self._originals = [
+            module
+            for module in model.modules()
+            if torch_compat.inside_compile_wrapper(module) is None
+        ]
+        for module in self._originals:
+            self._copies[id(module)] = object.__new__(_own_class(module))
+        for module in model.modules():
+            if id(module) not in self._copies:
+                self._copies[id(module)] = self._copies[id(unwrap(module))]
+        for name, parameter in model.named_parameters():
+            dtype = weights.get(name, parameter).dtype  # Sharding may have changed the live type.
+            empty = torch.empty(parameter.shape, dtype=dtype, device="cpu")
+            self._copies[id(parameter)] = nn.Parameter(empty, parameter.requires_grad)
+
+    def copy(self) -> nn.Module:
+        with _TensorsCopiedToCpu():
+            for module in self._originals:
+                attributes = vars(self._copies[id(module)])
+                for name, value in _attributes_without_wrappers(module).items():
+                    attributes[name] = self._copy_attribute(name, value)
+        replica: nn.Module = self._copies[id(self._model)]
+        return replica
+
+    def _copy_attribute(self, name: str, value: Any) -> object:
+        if name in TRAINER_ATTRIBUTES:
             return None
-        if isinstance(value, TRAINING_GEAR):  # Too large to copy, and stored only if it is used.
+        if isinstance(value, TRAINING_OBJECTS):  # Too large to copy, and stored only if it is used.
             return value
-        if name.endswith("_hooks") and isinstance(value, dict):
-            hooks = {} if "backward" in name else value
-            return type(value)((k, self._hook(h)) for k, h in hooks.items() if _serves(h))
-        if name == "_modules":
-            return {key: self._memo.get(id(child)) for key, child in value.items()}
+        if torch_compat.is_hook_table(name, value):
+            table = type(value)()
+            if not torch_compat.is_backward_hook_table(name):
+                for key, hook in value.items():
+                    if not _is_training_hook(hook):
+                        table[key] = self._copy_hook(hook)
+            return table
+        return self._copy_value(on_cpu(value) if "device" in name else value)
+
+    def _copy_hook(self, hook: object) -> object:
+        if isinstance(hook, MethodType) and id(hook.__self__) not in self._copies:
+            return hook  # Its owner can be anything, a whole trainer included.
+        return self._copy_value(hook)
+
+    def _copy_value(self, value: object) -> object:
         if isinstance(value, FunctionType):
-            return self._rebound(value)
-        if "device" in name:
-            value = on_cpu(value)
+            return self._copy_function(value)
         try:
-            return copy.deepcopy(value, self._memo)
+            return copy.deepcopy(value, self._copies)
         except Exception:  # A lock, a file or a logger: shared, and left out of the package.
             return value
 
-    def _hook(self, hook: Any) -> Any:
-        if isinstance(hook, FunctionType):
-            return self._rebound(hook)
-        if isinstance(hook, MethodType) and id(hook.__self__) not in self._memo:
-            return hook  # Its owner can be anything, a whole trainer included.
-        with suppress(Exception):
-            return copy.deepcopy(hook, self._memo)
-        return hook
-
-    def _rebound(self, function: FunctionType) -> Callable[..., Any]:
+    def _copy_function(self, function: FunctionType) -> FunctionType:
         """`function`, closing over the copy wherever it closed over the model."""
-        own = {k: self._memo[id(v)] for k, v in enclosed(function).items() if id(v) in self._memo}
-        if not own:
+        replaced = {
+            name: self._copies[id(value)]
+            for name, value in closure_values(function).items()
+            if id(value) in self._copies
+        }
+        if not replaced:
             return function
-        cells = closure(function, own)
-        rebound = FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, cells
+        duplicate = FunctionType(
+            function.__code__,
+            function.__globals__,
+            argdefs=function.__defaults__,
+            closure=closure_with(function, replaced),
         )
-        rebound.__kwdefaults__ = function.__kwdefaults__
-        return rebound
+        duplicate.__kwdefaults__ = function.__kwdefaults__
+        return duplicate
+
+
+def _attributes_without_wrappers(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes, with the `forward` that it had before it was prepared to train."""
+    attributes = torch_compat.own_attributes(module)
+    undo_mixed_precision(attributes)
+    if "forward" in attributes:
+        attributes["forward"] = torch_compat.uncompiled(attributes["forward"])
+        if attributes["forward"] == MethodType(type(module).forward, module):
+            del attributes["forward"]
+    return attributes
 
 
 def _own_class(module: nn.Module) -> type:
@@ -148,6 +171,6 @@ def _own_class(module: nn.Module) -> type:
     return type(module)
 
 
-def _serves(hook: Any) -> bool:
+def _is_training_hook(hook: object) -> bool:
     origin = getattr(hook, "__module__", None) or ""
-    return "_checkpoint" in origin or not origin.startswith(_TRAINING_HOOKS)
+    return origin.startswith("trackstop.") or torch_compat.is_parallelism_hook(hook)

@@ -10,30 +10,36 @@ from importlib import metadata, util
 from pathlib import Path
 
 
-class Origins:
+class OwnCode:
     """Sorts modules into the user's own, which are bundled, and libraries, which are required."""
 
     def __init__(self, requirements: Sequence[str]) -> None:
         self._declared = {_project(line) for line in requirements}
         self._known: dict[str, bool] = {}
 
-    def is_own(self, module: str | None) -> bool:
+    def includes(self, module: str | None) -> bool:
         """Whether `module` would be missing on a machine that installs the requirements."""
-        top = (module or "__main__").partition(".")[0]
+        top = top_level(module or "__main__")
         if top not in self._known:
             self._known[top] = _project(top) not in self._declared and _is_uninstalled(top)
         return self._known[top]
 
 
+def top_level(module: str) -> str:
+    """The package that a dotted module name starts with."""
+    return module.partition(".")[0]
+
+
 def pins(modules: Iterable[str], extra: Sequence[str]) -> list[str]:
     """Requirements for torch, NumPy and `modules`; `extra` ones replace those of their name."""
     versions = {name: sys.modules[name].__version__ for name in ("torch", "numpy")}
-    tops = {module.partition(".")[0] for module in modules}
+    tops = {top_level(module) for module in modules}
     for top in sorted(tops - versions.keys() - sys.stdlib_module_names):
         versions.update(_distributions(top))
     # A local label such as +cpu or +cu128 exists on no public index.
     lines = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
-    return list({_project(line): line for line in [*lines, *extra]}.values())
+    by_project = {_project(line): line for line in [*lines, *extra]}
+    return list(by_project.values())
 
 
 @cache
@@ -46,7 +52,9 @@ def _distributions(top: str) -> dict[str, str]:
 
 
 def _project(requirement: str) -> str:
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.\-]", requirement)[0]).lower()
+    """The normalised name of the project that `requirement` asks for."""
+    name = re.split(r"[^\w.\-]", requirement)[0]
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def _is_uninstalled(top: str) -> bool:

@@ -1,134 +1,173 @@
 """Finding which sizes of its inputs a model lets vary, by trying them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from trackstop.packaging.call import Call
+from trackstop.packaging.comparison import Probe, run_model
 from trackstop.packaging.loader import Tensors
-from trackstop.packaging.reference import Probe, outcome
+from trackstop.packaging.runner import Outcome
 
 Axis = tuple[str, int]
-Axes = tuple[Axis, ...]  # Axes that change together, such as the length of ids and of their mask.
-_ROWS = 3  # Small, yet not 0 or 1, which export treats as constants.
-_STEPS = 11
+"""An input's name, and one of its dimensions."""
+
+AxisGroup = tuple[Axis, ...]
+"""Axes that change together, such as the length of ids and of their mask."""
+
+_FEW_ROWS = 3  # Small, yet not 0 or 1, which export treats as constants.
+_SHORT_SEQUENCE = 11
 
 
 @dataclass
-class Survey:
-    """What a model accepts.
+class ProbedModel:
+    """A model, with what it has been found to accept. This is what a format is given.
 
     Attributes:
-        model: The model.
+        model: A CPU copy in eval mode, with the weights to package.
         call: A small call that it accepts, with no free size below 2.
-        free: The groups of axes whose size may vary.
+        free_groups: The groups of axes whose size may vary. The first is usually the batch.
         probes: Inputs of various sizes with their outputs; the first is `call`.
     """
 
     model: nn.Module
     call: Call
-    free: list[Axes] = field(default_factory=list)
+    free_groups: list[AxisGroup] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
 
-    def size(self, axes: Axes) -> int:
-        """The size of `axes` in `call`."""
-        return self.call.tensors[axes[0][0]].shape[axes[0][1]]
+    def free_axes(self) -> set[Axis]:
+        """Every axis whose size may vary."""
+        return {axis for group in self.free_groups for axis in group}
 
-    def probe(self, axes: Axes, size: int) -> Probe | None:
-        """Run the model with `axes` at `size`; None if it does not accept that."""
-        inputs = resized(self.call.tensors, axes, size)
-        outputs = outcome(self.model, self.call.using(inputs))
+    def size(self, group: AxisGroup) -> int:
+        """The size of `group` in `call`."""
+        return _size(self.call.tensors, group[0])
+
+    def probe(self, group: AxisGroup, size: int) -> Probe | None:
+        """Run the model with `group` at `size`; None if it does not accept that."""
+        inputs = _resized(self.call.tensors, group, size)
+        outputs = run_model(self.model, self.call.using(inputs))
         if isinstance(outputs, str):
             return None
-        if self.free and axes != self.free[0]:
+        if self.free_groups and group != self.free_groups[0]:
             # `view(-1, 784)` takes a larger image too, and makes more rows of it.
-            rows = (self.size(self.free[0]),)
+            rows = (self.size(self.free_groups[0]),)
             for name, before in self.probes[0].outputs.items():
                 if before.shape[:1] == rows and outputs.get(name, before).shape[:1] != rows:
                     return None
         return Probe(inputs, outputs)
 
 
-def shrunk(model: nn.Module, call: Call) -> tuple[Call, Tensors | str]:
+def cut_to_few_rows(model: nn.Module, call: Call) -> tuple[Call, Outcome]:
     """`call` cut to a few rows if the model accepts that, and the outcome of the result."""
-    first = next(((name, 0) for name, tensor in call.tensors.items() if tensor.ndim), None)
-    for axes in _companions(call.tensors, first, set()) if first else ():
-        small = call.using(resized(call.tensors, axes, _ROWS))
-        if not isinstance(outputs := outcome(model, small), str):
+    axes = _all_axes(call.tensors)
+    groups = _possible_groups(call.tensors, axes[0], taken=set()) if axes else []
+    for group in groups:
+        small = call.using(_resized(call.tensors, group, _FEW_ROWS))
+        outputs = run_model(model, small)
+        if not isinstance(outputs, str):
             return small, outputs
-    return call, outcome(model, call)
+    return call, run_model(model, call)
 
 
-def survey(model: nn.Module, call: Call, outputs: Tensors) -> Survey:
+def probe_sizes(model: nn.Module, call: Call, outputs: Tensors) -> ProbedModel:
     """Try each axis of `call` at other sizes, alone and with those of the same size."""
-    found = Survey(model, call, probes=[Probe(call.tensors, outputs)])
-    taken: set[Axis] = set()
-    for axis in [(name, dim) for name, t in call.tensors.items() for dim in range(t.ndim)]:
-        if axis not in taken:
-            groups = _companions(found.call.tensors, axis, taken)
-            taken.update(next((axes for axes in groups if _explore(found, axes)), ()))
-    if len(found.free) > 1:
-        least = found.call.tensors
-        for axes in found.free:
-            least = resized(least, axes, 1)
-        if not isinstance(answer := outcome(model, found.call.using(least)), str):
-            found.probes.append(Probe(least, answer))
-    return found
+    probed = ProbedModel(model, call, probes=[Probe(call.tensors, outputs)])
+    for axis in _all_axes(call.tensors):
+        taken = probed.free_axes()
+        if axis in taken:
+            continue
+        for group in _possible_groups(probed.call.tensors, axis, taken):
+            if _add_if_free(probed, group):
+                break
+    if len(probed.free_groups) > 1:
+        smallest = probed.call.tensors
+        for group in probed.free_groups:
+            smallest = _resized(smallest, group, 1)
+        outcome = run_model(model, probed.call.using(smallest))
+        if not isinstance(outcome, str):
+            probed.probes.append(Probe(smallest, outcome))
+    return probed
 
 
-def resized(tensors: Tensors, axes: Axes, size: int) -> Tensors:
-    """`tensors` with `axes` cut or repeated to `size`."""
-    result = dict(tensors)
-    old = tensors[axes[0][0]].shape[axes[0][1]]
-    for name, dim in axes:
-        result[name] = result[name].index_select(dim, torch.arange(size) % old)
-    moved = dict(axes)
-    for name, tensor in tensors.items():
-        whole = tensor.dtype in (torch.int32, torch.int64) and tensor.ndim == 1 and len(tensor)
-        if whole and name not in moved and tensor.min() > 0 and tensor.max() <= old:
-            # These may be the lengths of sequences along the axis, so they must still fit it.
-            result[name] = torch.where(tensor == old, size, tensor.clamp(max=size))
-    return result
-
-
-def _explore(found: Survey, axes: Axes) -> bool:
-    """Add `axes` to the survey if they are free.
+def _add_if_free(probed: ProbedModel, group: AxisGroup) -> bool:
+    """Add `group`, and probes of it, if the model accepts it at a very different size.
 
     A size nearby proves nothing, since pooling rounds it away before a fixed layer.
     """
-    size = found.size(axes)
-    far = [size // 2, 2 * size] if size > 2 * _ROWS else [2 * size + 1, 2 * size]
+    size = probed.size(group)
+    others = [size // 2, 2 * size] if size > 2 * _FEW_ROWS else [2 * size + 1, 2 * size]
     # Export unrolls a recurrent layer step by step, so a long sequence gives way to a short one.
-    long = size > 3 * _STEPS and all(found.call.tensors[name].ndim <= 3 for name, _ in axes)
-    for other in [_STEPS, *far] if long else far:
-        if proof := found.probe(axes, other):
+    is_sequence = all(probed.call.tensors[name].ndim <= 3 for name, _ in group)
+    is_long = is_sequence and size > 3 * _SHORT_SEQUENCE
+    if is_long:
+        others.insert(0, _SHORT_SEQUENCE)
+    for other in others:
+        if proof := probed.probe(group, other):
             break
     else:
         return False
-    if size == 1 or (long and other == _STEPS):
-        found.call = found.call.using(proof.inputs)
-        found.probes.insert(0, proof)
+
+    if size == 1 or (is_long and other == _SHORT_SEQUENCE):
+        probed.call = probed.call.using(proof.inputs)
+        probed.probes.insert(0, proof)
     else:
-        found.probes.append(proof)
-    found.free.append(axes)
-    now = found.size(axes)
-    others = {1, now + 1} if now > 2 * _ROWS else {1}
-    found.probes += filter(None, (found.probe(axes, each) for each in sorted(others - {size})))
+        probed.probes.append(proof)
+    probed.free_groups.append(group)
+
+    further = [1]
+    if probed.size(group) > 2 * _FEW_ROWS:
+        further.append(probed.size(group) + 1)
+    for other in further:
+        if other != size and (probe := probed.probe(group, other)):
+            probed.probes.append(probe)
     return True
 
 
-def _companions(tensors: Tensors, axis: Axis, taken: set[Axis]) -> Iterator[Axes]:
+def _possible_groups(tensors: Tensors, axis: Axis, taken: set[Axis]) -> list[AxisGroup]:
     """The groups that `axis` may have to change with, likeliest first."""
-    size = tensors[axis[0]].shape[axis[1]]
-    alike = [axis] + [
-        (name, dim)
-        for name, tensor in tensors.items()
-        for dim in range(tensor.ndim)
-        if tensor.shape[dim] == size and (name, dim) not in (axis, *taken)
+    size = _size(tensors, axis)
+    if size == 0:
+        return []
+    same_size = [axis] + [
+        other
+        for other in _all_axes(tensors)
+        if _size(tensors, other) == size and other != axis and other not in taken
     ]
-    in_step = tuple(other for other in alike if other[1] == axis[1])
-    one_each = tuple(dict(reversed(alike)).items())[::-1]
-    groups = {frozenset(g): g for g in (in_step, one_each, (axis,), tuple(alike))}
-    yield from groups.values() if size else ()
+    same_dim = [(name, dim) for name, dim in same_size if dim == axis[1]]
+    first_of_each_input: dict[str, int] = {}
+    for name, dim in same_size:
+        first_of_each_input.setdefault(name, dim)
+    groups = [same_dim, list(first_of_each_input.items()), [axis], same_size]
+    distinct = {frozenset(group): tuple(group) for group in groups}
+    return list(distinct.values())
+
+
+def _resized(tensors: Tensors, group: AxisGroup, size: int) -> Tensors:
+    """`tensors` with the axes of `group` cut or repeated to `size`."""
+    result = dict(tensors)
+    old_size = _size(tensors, group[0])
+    for name, dim in group:
+        result[name] = result[name].index_select(dim, torch.arange(size) % old_size)
+    resized_names = {name for name, _ in group}
+    for name, tensor in tensors.items():
+        if name not in resized_names and _could_be_lengths(tensor, old_size):
+            result[name] = torch.where(tensor == old_size, size, tensor.clamp(max=size))
+    return result
+
+
+def _could_be_lengths(tensor: torch.Tensor, size: int) -> bool:
+    """Whether these may be the lengths of sequences along an axis, which they must go on to fit."""
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.ndim != 1 or len(tensor) == 0:
+        return False
+    return bool(tensor.min() > 0 and tensor.max() <= size)
+
+
+def _all_axes(tensors: Tensors) -> list[Axis]:
+    return [(name, dim) for name, tensor in tensors.items() for dim in range(tensor.ndim)]
+
+
+def _size(tensors: Tensors, axis: Axis) -> int:
+    name, dim = axis
+    return tensors[name].shape[dim]

@@ -1,6 +1,5 @@
 """Dropout between fully connected layers, added by hooks."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
+from trackstop.compat.torch import forget_compiled_code
 from trackstop.errors import TrackstopError, require, require_number
+from trackstop.model.hooks import hide_from_copies
 from trackstop.optim.regularizers import selection
-from trackstop.optim.regularizers.module_hooks import keep_private
 from trackstop.optim.regularizers.selection import Place, Selection
 
 
@@ -20,13 +20,30 @@ from trackstop.optim.regularizers.selection import Place, Selection
 class Dropout:
     """In training mode, zero each hidden unit with probability `p`, and scale up the others.
 
+    Pass it to `track` in ``regularize=``, to add dropout to a model without changing its class or
+    its state dict. The dropout lasts until the run ends, and copies of the model do not have it.
+
     Units are dropped where they enter an `nn.Linear`, so after their activation. By default that
-    is each one as wide as the output of another, which spares the model's inputs and outputs.
+    is every `nn.Linear` whose input is as wide as the output of another, which spares the model's
+    own inputs and outputs.
 
     Args:
-        p: A probability; or one per epoch, of which the last lasts; or a function of the epoch.
-        before: Names or module types of the layers whose input is dropped, instead.
-        exclude: Names or module types of layers whose input is not.
+        p: A probability of at least 0 and below 1. Or a list with one for each epoch, whose last
+            also holds for all later epochs. Or a function from the epoch to the probability.
+        before: The layers whose input is dropped, in place of the default: a name such as
+            ``"classifier"`` or ``"encoder.*"``, a module type, or a list of them.
+        exclude: The layers whose input is never dropped, given in the same way.
+
+    Raises:
+        ValueError: An option is not valid.
+
+    Example:
+        >>> import trackstop as ts
+        >>> dropout = ts.Dropout([0.0, 0.1, 0.3], exclude="head")
+        >>> [dropout.at(epoch) for epoch in range(4)]
+        [0.0, 0.1, 0.3, 0.3]
+
+        Then train inside ``with ts.track(model, optimizer, regularize=dropout) as run:``.
     """
 
     p: float | Sequence[float] | Callable[[int], float]
@@ -39,7 +56,8 @@ class Dropout:
             require(bool(self.p), "p", self.p, "at least one probability")
             object.__setattr__(self, "p", tuple(self.p))
         if not callable(self.p):
-            for p in self.p if isinstance(self.p, tuple) else [self.p]:
+            probabilities = self.p if isinstance(self.p, tuple) else [self.p]
+            for p in probabilities:
                 require_number("p", p, 0, 1, ends="[)")
         selection.freeze_selections(self, "before", "exclude")
 
@@ -92,10 +110,11 @@ class DropoutHooks:
                 inputs = drop(layer, inputs)
             return inputs
 
-        undo.callback(_forget_compiled_code)
+        # torch.compile does not notice that hooks come or go, and would keep its old graph.
+        undo.callback(forget_compiled_code)
         for place in self.places:
-            keep_private(place.path[-1].register_forward_pre_hook(drop_input), undo)
-        _forget_compiled_code()
+            hide_from_copies(place.path[-1].register_forward_pre_hook(drop_input), undo)
+        forget_compiled_code()
 
     def _drop(self, layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         if not layer.training:
@@ -119,19 +138,15 @@ def _fed_by_hidden_units(places: Sequence[Place]) -> set[object]:
     """Judge by widths, because layers need not be defined in the order in which they run."""
     layers = list(dict.fromkeys(p.target for p in places if isinstance(p.target, nn.Linear)))
     outputs = Counter(layer.out_features for layer in layers)
-    fed: set[object] = {
-        layer
-        for layer in layers
-        if layer.in_features == 0  # A lazy layer.
-        or outputs[layer.in_features] > (layer.in_features == layer.out_features)
-    }
+    fed: set[object] = set()
+    for layer in layers:
+        feeders = outputs[layer.in_features]
+        if layer.in_features == layer.out_features:
+            feeders -= 1  # A square layer does not feed itself.
+        is_lazy = layer.in_features == 0
+        if feeders > 0 or is_lazy:
+            fed.add(layer)
     # The first one reads the model's input even if its width recurs, as in an autoencoder.
     if layers and any(other.in_features in (0, layers[0].out_features) for other in layers[1:]):
         fed.discard(layers[0])
     return fed
-
-
-def _forget_compiled_code() -> None:
-    """torch.compile does not notice a new hook: it would go on running the graph without it."""
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset_code_caches()

@@ -5,12 +5,19 @@ from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
-from torch.jit import is_scripting  # type: ignore[attr-defined]
-from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
-from trackstop.optim.regularizers.module_hooks import keep_private
+from trackstop.model.observer import CallObserver
 from trackstop.optim.regularizers.selection import Place, layers
+
+_DROPOUT_LAYERS = (
+    nn.Dropout,
+    nn.Dropout1d,
+    nn.Dropout2d,
+    nn.Dropout3d,
+    nn.AlphaDropout,
+    nn.FeatureAlphaDropout,
+)
 
 
 def own_dropout(model: nn.Module) -> list[Place]:
@@ -18,7 +25,7 @@ def own_dropout(model: nn.Module) -> list[Place]:
     return [
         place
         for place in layers(model)
-        if isinstance(place.target, _DropoutNd)
+        if isinstance(place.target, _DROPOUT_LAYERS)
         and place.target.p > 0
         # A hook anywhere inside this layer would turn off its fast path.
         and not place.matches(nn.TransformerEncoderLayer)
@@ -34,44 +41,39 @@ class EvalWatch:
     """
 
     def __init__(self, place: Place) -> None:
+        self._path = place.path
         self._layer = place.path[-1]
-        # Hooks of a torch.compile wrapper run outside the compiled code.
-        self._site = next((m for m in place.path if "_orig_mod" in m._modules), self._layer)
-        self._suspect = self._evaluated = False
-        self._follows_backward = True
+        self._saw_suspect_pass = False
+        self._saw_eval_pass = False
+        self._watches_backward = True
 
-    def attach(self, optimizers: Sequence[Optimizer], undo: ExitStack) -> None:
-        """Install the hooks; closing `undo` removes them."""
-        saw = self._saw
-
-        # A plain, typed function, so that torch.jit.script can compile it, to nothing.
-        def note(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
-            if not is_scripting():  # noqa: SIM102
-                if not torch.compiler.is_compiling():
-                    saw(output)
-
-        keep_private(self._site.register_forward_hook(note), undo)
+    def attach(
+        self, observer: CallObserver, optimizers: Sequence[Optimizer], undo: ExitStack
+    ) -> None:
+        """Start watching; closing `undo` ends it."""
+        undo.callback(observer.subscribe_to_outputs(self._path, self._on_output))
         for optimizer in optimizers:
-            undo.enter_context(optimizer.register_step_post_hook(self._learned))
+            undo.enter_context(optimizer.register_step_post_hook(self._forget_passes))
 
     def validated_in_training_mode(self) -> bool:
         """Give the verdict on the passes since the last training step, and start afresh."""
-        verdict = self._suspect and not self._evaluated
-        self._learned()
+        verdict = self._saw_suspect_pass and not self._saw_eval_pass
+        self._forget_passes()
         # Following passes into backward costs a hook a step; one check shows how a script works.
-        self._follows_backward = False
+        self._watches_backward = False
         return verdict
 
-    def _saw(self, output: object) -> None:
+    def _on_output(self, output: object) -> None:
         if not self._layer.training:
-            self._evaluated = True
+            self._saw_eval_pass = True
         elif not torch.is_grad_enabled():
-            self._suspect = True
+            self._saw_suspect_pass = True
+        elif self._watches_backward and isinstance(output, Tensor) and output.grad_fn:
+            self._saw_suspect_pass = True
+            output.grad_fn.register_prehook(self._forget_passes)
         else:
-            self._suspect = False
-            if self._follows_backward and isinstance(output, Tensor) and output.grad_fn:
-                self._suspect = True
-                output.grad_fn.register_prehook(self._learned)
+            self._saw_suspect_pass = False
 
-    def _learned(self, *_: object) -> None:
-        self._suspect = self._evaluated = False
+    def _forget_passes(self, *hook_arguments: object) -> None:
+        self._saw_suspect_pass = False
+        self._saw_eval_pass = False

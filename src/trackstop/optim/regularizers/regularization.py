@@ -47,25 +47,29 @@ class Regularization:
             else:
                 expected = "L1(...), L2(...), ElasticNet(...), MaxNorm(...), Dropout(...) or a list"
                 require(False, "regularize", item, expected)
-        self._steps = [StepHooks(self._plan, each) for each in self._optimizers if self._measured]
+        self._steps: list[StepHooks] = []
+        if self._measured:
+            self._steps = [StepHooks(self._plan, each) for each in self._optimizers]
         if items and not self._measured:
             _reshard(model)
             self._measured = [w for w in selection.weights(model) if not (w.is_bias or w.is_norm)]
         watchable = self._dropouts[-1].places if self._dropouts else own_dropout(model)
         self._watch = EvalWatch(watchable[-1]) if watchable else None
-        self._undo, self._unwatch = ExitStack(), ExitStack()
+        self._undo = ExitStack()
+        self._unwatch = ExitStack()  # Apart, because the watch ends once it has warned.
         self._warned: set[str] = set()
         self._last_norm: float | None = None
 
     def attach(self, observer: CallObserver | None = None) -> None:
-        """Install the hooks."""
+        """Install the hooks. Without the run's `observer`, the model gets one of its own."""
         self.detach()
         for hooks in self._steps:
             hooks.attach(self._undo)
         for dropout in self._dropouts:
             dropout.attach(self._undo)
         if self._watch:
-            self._watch.attach(self._optimizers, self._unwatch)
+            observer = observer or CallObserver(self._model)
+            self._watch.attach(observer, self._optimizers, self._unwatch)
         self._warn_if_decayed_twice()
 
     def detach(self) -> None:
@@ -165,8 +169,9 @@ class Regularization:
             self._unwatch.close()
 
     def _warn_if_never_stepped(self, norm: float) -> None:
-        before, self._last_norm = self._last_norm, norm
-        if self._steps and before not in (None, norm) and not any(s.stepped for s in self._steps):
+        weights_changed = self._last_norm is not None and norm != self._last_norm
+        self._last_norm = norm
+        if weights_changed and self._steps and not any(hooks.stepped for hooks in self._steps):
             self._warn(
                 "The weights change, but step() of the optimizer given to track() is never called, "
                 "so regularize= has no effect. Pass the optimizer whose step() runs."

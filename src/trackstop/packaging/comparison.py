@@ -1,4 +1,4 @@
-"""The model with its best weights, whose outputs a package must reproduce."""
+"""Running the model for the outputs that a package must reproduce, and comparing with them."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,7 @@ from torch import nn
 from trackstop.packaging import loader
 from trackstop.packaging.call import Call
 from trackstop.packaging.loader import Tensors
-from trackstop.packaging.trial import attempt
-
-
-class Unfit(Exception):
-    """A format cannot represent the model. The message is a clause that says why."""
+from trackstop.packaging.runner import Outcome, run_repeatably
 
 
 @dataclass(frozen=True)
@@ -23,16 +19,16 @@ class Probe:
     outputs: Tensors
 
 
-def outcome(model: nn.Module, call: Call) -> Tensors | str:
-    """The model's named outputs, or its error in words."""
+def run_model(model: nn.Module, call: Call) -> Outcome:
+    """The model's named outputs, or its error in words. The model is left as it was."""
 
     def run(tensors: Tensors) -> Tensors:
         return dict(loader.named(loader.call(model, call.template, tensors)))
 
-    return attempt(run, model, call.tensors)
+    return run_repeatably(run, model, call.tensors)
 
 
-def same(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+def same_tensor(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether two outputs agree up to rounding; NaN agrees with NaN."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
@@ -46,21 +42,21 @@ def same(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(actual, expected, tolerance, tolerance * scale + 1e-7, equal_nan=True)
 
 
-def difference(actual: Tensors | str, expected: Tensors) -> str | None:
-    """How `actual` falls short, as a verb phrase; None if it does not."""
-    if isinstance(actual, str):
-        return f"fails ({actual})"
-    if actual.keys() == expected.keys() and all(same(actual[k], expected[k]) for k in expected):
+def same_outputs(actual: Outcome, expected: Tensors) -> bool:
+    """Whether a run succeeded, with the `expected` outputs."""
+    if isinstance(actual, str) or actual.keys() != expected.keys():
+        return False
+    return all(same_tensor(actual[name], expected[name]) for name in expected)
+
+
+def describe_mismatch(subject: str, actual: Outcome, probe: Probe) -> str | None:
+    """A clause that says how `subject` fell short on `probe`, or None if it did not."""
+    if same_outputs(actual, probe.outputs):
         return None
-    return "gives other outputs than the model"
+    fault = f"fails ({actual})" if isinstance(actual, str) else "gives other outputs than the model"
+    return f"for {describe_shapes(probe.inputs)} {subject} {fault}"
 
 
-def require_same(subject: str, actual: Tensors | str, probe: Probe) -> None:
-    """Raise `Unfit` unless `actual` is what the model gave for `probe`."""
-    if fault := difference(actual, probe.outputs):
-        raise Unfit(f"for {shapes(probe.inputs)} {subject} {fault}")
-
-
-def shapes(tensors: Tensors) -> str:
+def describe_shapes(tensors: Tensors) -> str:
     """The tensors' names and shapes, for a message."""
     return ", ".join(f"{name} of shape {tuple(t.shape)}" for name, t in tensors.items())

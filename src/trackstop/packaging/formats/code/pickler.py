@@ -1,0 +1,260 @@
+"""Pickling a model with the user's code by value, cut down to what `forward` can reach."""
+
+import copyreg
+import importlib
+import operator
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType, NotImplementedType, SimpleNamespace
+from typing import Any, BinaryIO
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import nn
+
+from trackstop.compat import cloudpickle as cloudpickle_compat
+from trackstop.compat.cloudpickle import Reduction
+from trackstop.compat.for_merge import output_registration
+from trackstop.compat.torch import uncompiled
+from trackstop.packaging.closures import closure_values, closure_with
+from trackstop.packaging.formats.code.bytecode import used_names
+from trackstop.packaging.formats.code.reachability import Reachability, is_attribute_dict
+from trackstop.packaging.replica import TRAINING_OBJECTS, on_cpu
+from trackstop.packaging.requirements import OwnCode
+from trackstop.store.masking import is_secret
+
+_PROTOCOL = 4
+_DEFAULT_REDUCERS = {
+    object.__reduce_ex__,
+    object.__reduce__,
+    OrderedDict.__reduce__,
+    SimpleNamespace.__reduce__,
+}
+_BULKY_TYPES = (*TRAINING_OBJECTS, FunctionType, MethodType)  # A function brings its globals.
+
+
+def save_model(
+    model: nn.Module, path: Path, reachable: Reachability, own_code: OwnCode
+) -> set[str]:
+    """Write `model` for `torch.load`, and return the library modules that it refers to."""
+    libraries = {"cloudpickle"}
+
+    # torch.save takes a module, and subclasses its Pickler.
+    class Pickler(_ModelPickler):
+        def __init__(self, file: BinaryIO, protocol: int) -> None:
+            super().__init__(file, protocol, reachable, own_code, libraries)
+
+    pickle_module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
+    torch.save(model, path, pickle_module=pickle_module, pickle_protocol=_PROTOCOL)
+    return libraries
+
+
+class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Stores the user's code by value, and adds the modules of all other code to `libraries`."""
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        protocol: int,
+        reachable: Reachability,
+        own_code: OwnCode,
+        libraries: set[str],
+    ) -> None:
+        super().__init__(file, protocol)
+        self._reachable = reachable
+        self._own_code = own_code
+        self._libraries = libraries
+
+    def reducer_override(self, value: object) -> Reduction | NotImplementedType:
+        reduction = self._reduce(value)
+        return NotImplemented if reduction is None else reduction
+
+    def _reduce(self, value: Any) -> Reduction | None:
+        """How to store `value`. None leaves it to the ordinary pickler."""
+        if isinstance(value, ModuleType):
+            return self._reduce_module(value)
+        if isinstance(value, FunctionType):
+            return self._reduce_function(value)
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if type(value) is torch.Tensor:
+            return _reduce_tensor(value)
+        if isinstance(value, torch.device):
+            return torch.device, (str(on_cpu(value)),)
+        if hasattr(value, "cache_info") and self._bundles(getattr(value, "__module__", None)):
+            return _loads_as(value.__wrapped__)  # Without the results that it has cached.
+        return self._reduce_instance(value)
+
+    def _bundles(self, module: str | None) -> bool:
+        """Whether code of `module` is stored by value. If not, it is noted as a library."""
+        if self._own_code.includes(module):
+            return True
+        self._libraries.add(str(module))
+        return False
+
+    def _needed(self, owner: type, namespace: dict[Any, Any]) -> dict[Any, Any]:
+        """The attributes in `namespace` that are to be stored."""
+        is_users = self._reachable.is_users(owner)
+        return {
+            name: self._without_secrets(value)
+            for name, value in namespace.items()
+            if not isinstance(name, str)
+            or self._reachable.needs(owner, name)
+            or _is_kept_unread(value, is_users)
+        }
+
+    def _without_secrets(self, value: object) -> object:
+        """A dict of settings without the secrets that no reached code asks for."""
+        if type(value) is not dict:
+            return value
+        kept = {
+            key: self._without_secrets(item)
+            for key, item in value.items()
+            if not (isinstance(key, str) and isinstance(item, str) and is_secret(key, item))
+            or self._reachable.needs(dict, key)
+        }
+        # An unchanged dict stays the very object, which other code may share and write to.
+        changed = len(kept) < len(value) or any(kept[key] is not value[key] for key in kept)
+        return kept if changed else value
+
+    def _reduce_module(self, module: ModuleType) -> Reduction:
+        if not self._bundles(module.__name__):
+            return importlib.import_module, (module.__name__,)
+        return ModuleType, (module.__name__,), self._needed(ModuleType, vars(module))
+
+    def _reduce_function(self, function: FunctionType) -> Reduction | None:
+        if self._bundles(function.__module__):
+            if uncompiled(function) is not function:
+                return _loads_as(uncompiled(function))
+        elif super().reducer_override(function) is NotImplemented:
+            return None  # A library's function that can be imported by name.
+
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        if home and vars(home) is function.__globals__ and not self._bundles(home.__name__):
+            # A library's closure, such as a hook, must go on sharing the library's state.
+            return cloudpickle_compat.function_in_namespace(self, function, _CallAtLoad(vars, home))
+        select = partial(self._variables_to_store, function)
+        return cloudpickle_compat.function_by_value(
+            self,
+            function,
+            select_globals=select,
+            closure=closure_with(function, select(closure_values(function))),
+            keep_import=lambda module: not self._bundles(module.__name__),
+        )
+
+    def _variables_to_store(
+        self, function: FunctionType, variables: dict[str, object]
+    ) -> dict[str, object]:
+        used = used_names(function.__code__)
+        only_measured = used.variables - used.computed_with
+        stored = {}
+        for name, value in variables.items():
+            if name in only_measured:
+                stored[name] = _zeros_like(value)
+            else:
+                stored[name] = self._without_secrets(on_cpu(value))
+        return stored
+
+    def _reduce_class(self, cls: type) -> Reduction | None:
+        if self._bundles(cls.__module__):
+            return cloudpickle_compat.class_by_value(cls, partial(self._needed, cls))
+        reduction: Reduction = super().reducer_override(cls)
+        if reduction is NotImplemented:
+            return None
+        has_state = len(reduction) > 2
+        if has_state:  # A library made it at run time, so it cannot be imported.
+            return cloudpickle_compat.class_by_value(cls, select_members=None)
+        return reduction
+
+    def _reduce_instance(self, value: Any) -> Reduction | None:
+        cls = type(value)
+        if not {cls.__reduce__, cls.__reduce_ex__} <= _DEFAULT_REDUCERS:
+            return None
+        make = copyreg.__newobj__  # type: ignore[attr-defined]
+        if is_attribute_dict(cls):
+            attributes = self._needed(cls, vars(value)) or None
+            return make, (cls,), attributes, None, iter(self._needed(cls, value).items())
+        if isinstance(value, nn.Module):
+            # A parametrized module refuses to be pickled, only because of its made-up class.
+            parametrized = nn.utils.parametrize.is_parametrized(value)
+            state: object = vars(value) if parametrized else value.__getstate__()
+            if isinstance(state, dict):
+                state = self._needed(cls, state) | _transformers_state(value)
+            return make, (cls,), state
+        if self._reachable.is_users(cls) and _is_just_attributes(cls):
+            return make, (cls,), self._needed(cls, vars(value))
+        return None
+
+
+class _CallAtLoad:
+    """Loads as the result of a call."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._reduction = (function, args)
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
+def _loads_as(value: object) -> Reduction:
+    """A reduction that stores `value` in the place of the object that is being pickled."""
+    return operator.getitem, ([value], 0)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Reduction | None:
+    """Store a view without the rest of its storage, and any tensor on the CPU."""
+    is_view = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    if tensor.is_cpu and not is_view:
+        return None
+    reduction: Reduction = tensor.detach().to("cpu", copy=True).__reduce_ex__(_PROTOCOL)
+    return reduction
+
+
+def _transformers_state(module: nn.Module) -> dict[str, object]:
+    """State whose loading enters a Transformers model in that library's table of outputs."""
+    registration = output_registration(module)
+    if registration is None:
+        return {}
+    table = _CallAtLoad(getattr, registration.home, registration.table)
+    return {"_enrolled": _CallAtLoad(operator.setitem, table, module, registration.outputs)}
+
+
+def _is_just_attributes(cls: type) -> bool:
+    """Whether the ``__dict__`` of an instance is all of its state."""
+    if cls is SimpleNamespace:
+        return True
+    methods = ("__new__", "__getstate__")
+    has_defaults = all(getattr(cls, name) is getattr(object, name) for name in methods)
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    has_dict = cls.__dictoffset__ != 0
+    return has_defaults and has_dict and not has_slots
+
+
+def _zeros_like(value: Any) -> object:
+    """Zeros for an array that code only measures, as in ``view(-1, X.shape[1])``."""
+    if isinstance(value, torch.Tensor):
+        return torch.zeros((), dtype=value.dtype).expand(value.shape)
+    if isinstance(value, np.ndarray) or type(value).__name__ == "DataFrame":
+        zero = np.zeros((), getattr(value, "dtype", float))
+        return _CallAtLoad(np.broadcast_to, zero, value.shape)
+    return value
+
+
+def _is_kept_unread(value: object, owner_is_users: bool) -> bool:
+    """Whether to store an attribute that no reached code names.
+
+    Numbers are always stored. A library's object also keeps whatever is small, because libraries
+    read their attributes in ways that the search cannot follow.
+    """
+    if value is None or isinstance(value, int | float):
+        return True
+    if owner_is_users:
+        return False
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, list | tuple) else [value]
+    return not any(hasattr(item, "__array__") or isinstance(item, _BULKY_TYPES) for item in items)

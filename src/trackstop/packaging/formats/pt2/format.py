@@ -1,0 +1,147 @@
+"""Exporting the graph, and checking it after a reload."""
+
+from contextlib import AbstractContextManager, nullcontext
+from inspect import Parameter, Signature
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from trackstop.compat.torch import share_state, size_oblivious_export
+from trackstop.packaging import loader, manifest
+from trackstop.packaging.call import Call, is_parameter_name
+from trackstop.packaging.comparison import describe_mismatch
+from trackstop.packaging.formats.protocol import FormatError
+from trackstop.packaging.formats.pt2.size_limits import fixed_size, needless_limit
+from trackstop.packaging.options import Register
+from trackstop.packaging.requirements import pins
+from trackstop.packaging.runner import describe_error, run_repeatably, state_restored
+from trackstop.packaging.sizes import ProbedModel
+
+_TORCH_NAMESPACES = {"aten", "prims", "higher_order", "export", "quantized", "profiler"}
+
+
+class Pt2Format:
+    """Stores the graph as ``data/model.pt2``, with zeros in place of the example."""
+
+    failure = "pt2 cannot represent the model"
+    fix = "Pass format='auto' to bundle its code instead."
+
+    def write(self, probed: ProbedModel, folder: Path, register: Register) -> None:
+        """Export a graph that takes the sizes that the model takes, and needs only torch."""
+        manifest.start_package(folder, probed, register)
+        call = probed.call.tensors_only()
+        try:
+            program = _export_for_all_sizes(probed, call)
+            _remove_private_data(program, call)
+            # Through a Python file, a full disk is an OSError.
+            with (folder / "data" / "model.pt2").open("wb") as file:
+                torch.export.save(program, file)
+        except (FormatError, OSError):
+            raise
+        except Exception as error:  # Export has many kinds of error, and runs the user's code.
+            if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+                raise FormatError("forward branches on the values of a tensor") from error
+            raise FormatError(f"torch.export failed ({describe_error(error)})") from error
+        requirements = pins((), register.requirements)
+        manifest.write_manifest(folder, probed, format="pt2", call=call, requirements=requirements)
+
+    def verify(self, probed: ProbedModel, folder: Path, register: Register) -> None:
+        """Reload the graph in this process, and run it on every probe."""
+        try:
+            served = loader.Model(folder / "data")
+        except Exception as error:
+            reason = describe_error(error)
+            raise FormatError(f"the exported graph does not load ({reason})") from error
+        for probe in probed.probes:
+            actual = run_repeatably(served.run, served.module, probe.inputs)
+            if mismatch := describe_mismatch("the exported graph", actual, probe):
+                raise FormatError(mismatch)
+
+
+def _export_for_all_sizes(probed: ProbedModel, call: Call) -> ExportedProgram:
+    """Export in each mode until the graph refuses no size that the model accepts."""
+    limit = None
+    for mode in _export_modes(probed):
+        with mode:
+            program = _export(probed, call)
+        _require_torch_operators(program)
+        if limit := fixed_size(program, probed, call):
+            break  # The model's code fixed it, as a loop does, so no other mode will help.
+        limit = needless_limit(program, probed, call)
+        if limit is None:
+            return program
+    raise FormatError(f"the model takes sizes that its graph, which needs {limit}, would not")
+
+
+def _export_modes(probed: ProbedModel) -> list[AbstractContextManager[object]]:
+    """The ways to export, with the likelier first.
+
+    The ordinary way suits attention, whose size-oblivious graph refuses a batch or a length of 1.
+    The size-oblivious way suits convolutions over images of any size.
+    """
+    oblivious = size_oblivious_export()
+    if oblivious is None:
+        return [nullcontext()]
+    tensors = probed.call.tensors
+    has_free_image = any(dim >= 2 and tensors[name].ndim >= 4 for name, dim in probed.free_axes())
+    return [oblivious, nullcontext()] if has_free_image else [nullcontext(), oblivious]
+
+
+def _export(probed: ProbedModel, call: Call) -> ExportedProgram:
+    free = probed.free_axes()
+    dynamic_shapes = tuple(
+        {dim: torch.export.Dim.AUTO for dim in range(tensor.ndim) if (name, dim) in free}
+        for name, tensor in call.tensors.items()
+    )
+    adapter = _tensor_adapter(probed.model, probed.call, list(call.tensors))
+    inputs = {name: tensor.clone() for name, tensor in call.tensors.items()}
+    args, kwargs = loader.fill(call.template, inputs)
+    with torch.no_grad(), state_restored(probed.model):
+        return torch.export.export(
+            adapter, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+        )
+
+
+def _tensor_adapter(model: nn.Module, call: Call, names: list[str]) -> nn.Module:
+    """A module that takes the tensors `names`, makes `call` of them, and returns only tensors.
+
+    It shares the model's state instead of holding the model as a child, so that the loaded graph
+    has the state-dict keys that users know.
+    """
+
+    def forward(_: nn.Module, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> object:
+        return loader.call(model, call.template, dict(zip(names, args, strict=False)) | kwargs)
+
+    # Export names the graph's inputs after the parameters of `forward`.
+    labels = [name if is_parameter_name(name) else f"input_{i}_" for i, name in enumerate(names)]
+    parameters = [Parameter(label, Parameter.POSITIONAL_OR_KEYWORD) for label in ("self", *labels)]
+    vars(forward)["__signature__"] = Signature(parameters)
+    adapter_class = type(type(model).__name__, (nn.Module,), {"forward": forward})
+    adapter: nn.Module = adapter_class().eval()
+    share_state(adapter, model)
+    return adapter
+
+
+def _require_torch_operators(program: ExportedProgram) -> None:
+    for node in _nodes(program):
+        if getattr(node.target, "namespace", "aten") not in _TORCH_NAMESPACES:
+            raise FormatError(f"it uses the operator {node.target}, which torch alone lacks")
+
+
+def _remove_private_data(program: ExportedProgram, call: Call) -> None:
+    """Take out what the archive would give away of the user's source and data."""
+    for node in _nodes(program):
+        node.meta.pop("stack_trace", None)
+    for name, constant in program.constants.items():
+        if isinstance(constant, torch.Tensor):  # A view would bring its whole storage.
+            program.constants[name] = constant.detach().clone()
+    # The archive keeps the example, and without one the loaded graph checks no guard.
+    zeros = {name: t.new_zeros(()).expand(t.shape) for name, t in call.tensors.items()}
+    program.example_inputs = loader.fill(call.template, zeros)
+
+
+def _nodes(program: ExportedProgram) -> list[torch.fx.Node]:
+    graphs = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
+    return [node for graph in graphs for node in graph.graph.nodes]

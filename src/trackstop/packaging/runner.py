@@ -1,0 +1,117 @@
+"""Running a model repeatably, in the same way for the original and for its package.
+
+This is also the script that verifies a package in a process that cannot import trackstop or the
+training source. So it imports nothing of trackstop's, and uses only public names of torch:
+``python runner.py <model folder> <loader module> <job file> <result file>``.
+"""
+
+import importlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+import torch
+from torch import nn
+
+Tensors = dict[str, torch.Tensor]
+Outcome = Tensors | str
+"""A model's named outputs, or its error in words."""
+
+
+class Job(TypedDict):
+    """What the script is to do: run the package on `inputs`, without the `hidden_modules`."""
+
+    inputs: list[Tensors]
+    hidden_modules: list[str]
+
+
+def run_repeatably(run: Callable[[Tensors], Tensors], model: nn.Module, inputs: Tensors) -> Outcome:
+    """Call `run`, and leave `model` as it was. The same inputs draw the same random numbers."""
+    seed = sum(tensor.numel() for tensor in inputs.values()) % 2**32
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        with torch.no_grad(), state_restored(model):
+            outputs = run({name: tensor.clone() for name, tensor in inputs.items()})
+            return {name: tensor.detach().clone() for name, tensor in outputs.items()}
+    except Exception as error:  # A model may refuse an input with any error.
+        return describe_error(error)
+
+
+@contextmanager
+def state_restored(model: nn.Module) -> Iterator[None]:
+    """Take back what a forward pass writes to attributes and buffers."""
+    states = [_ModuleState(module) for module in model.modules()]
+    dense = [buffer for buffer in model.buffers() if buffer.layout == torch.strided]
+    values = [buffer.clone() for buffer in dense]
+    try:
+        yield
+    finally:
+        for state in states:
+            state.restore()
+        for buffer, before in zip(dense, values, strict=True):
+            if not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
+
+
+def describe_error(error: BaseException) -> str:
+    """The type and first line of an error."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.200}".rstrip(". ")
+
+
+class _ModuleState:
+    """Which objects the attributes and buffers of one module refer to."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._attributes = dict(vars(module))
+        self._buffers = _own_buffers(module)
+        self._names = dir(module)  # Only this lists a buffer that is None.
+
+    def restore(self) -> None:
+        vars(self._module).clear()
+        vars(self._module).update(self._attributes)
+        now = _own_buffers(self._module)
+        for name in now.keys() | self._buffers.keys():
+            before = self._buffers.get(name)
+            if now.get(name) is not before and name in self._names:
+                setattr(self._module, name, before)
+
+
+def _own_buffers(module: nn.Module) -> Tensors:
+    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+class _ModuleHider:
+    """An import finder that hides what the serving machine will not have."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self._names:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+def _main(folder: str, loader_name: str, job_file: str, result_file: str) -> None:
+    job: Job = torch.load(job_file)
+    code = Path(folder, "code")
+    bundled = {path.stem for path in code.iterdir()}
+    sys.path.insert(0, str(code))
+    sys.meta_path.insert(0, _ModuleHider(set(job["hidden_modules"]) - bundled))
+    try:
+        model = importlib.import_module(loader_name).Model(Path(folder, "data"))
+        results = [run_repeatably(model.run, model.module, inputs) for inputs in job["inputs"]]
+    except Exception as error:  # Loading runs the user's code.
+        results = [describe_error(error)] * len(job["inputs"])
+    torch.save(results, result_file)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

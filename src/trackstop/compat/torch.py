@@ -131,7 +131,7 @@ def in_fake_mode() -> bool:
         return torch.compiler.is_exporting()  # This is also true while another thread exports.
 
 
-# Only packaging uses what follows.
+# Only packaging uses what follows. It mutes the log, so these report through its errors.
 
 
 def size_oblivious_export() -> AbstractContextManager[object] | None:
@@ -143,9 +143,8 @@ def size_oblivious_export() -> AbstractContextManager[object] | None:
     try:
         config = importlib.import_module("torch.fx.experimental._config")
     except ImportError:
-        config = None
-    if config is None or not hasattr(config, "backed_size_oblivious"):
-        _warn_missing("backed_size_oblivious", "some CNNs are packaged with their code")
+        return None
+    if not hasattr(config, "backed_size_oblivious"):
         return None
     context: AbstractContextManager[object] = config.patch(backed_size_oblivious=True)
     return context

@@ -62,17 +62,23 @@ class Pt2Format:
 
 def _export_for_all_sizes(probed: ProbedModel, call: Call) -> ExportedProgram:
     """Export in each mode until the graph refuses no size that the model accepts."""
-    limit = None
-    for mode in _export_modes(probed):
+    limits = []
+    modes = _export_modes(probed)
+    for mode in modes:
         with mode:
             program = _export(probed, call)
         _require_torch_operators(program)
         if limit := fixed_size(program, probed, call):
+            limits.append(limit)
             break  # The model's code fixed it, as a loop does, so no other mode will help.
         limit = needless_limit(program, probed, call)
         if limit is None:
             return program
-    raise FormatError(f"the model takes sizes that its graph, which needs {limit}, would not")
+        limits.append(limit)
+    reason = f"the model takes sizes that its graph, which needs {limits[0]}, would not"
+    if len(modes) == 1:
+        reason += f" (torch {torch.__version__} has no size-oblivious export to try instead)"
+    raise FormatError(reason)
 
 
 def _export_modes(probed: ProbedModel) -> list[AbstractContextManager[object]]:

@@ -8,13 +8,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
-import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trackstop.packaging import loader
 from trackstop.packaging.call import Call
 from trackstop.packaging.sizes import AxisGroup, ProbedModel
 
@@ -32,17 +29,22 @@ def fixed_size(program: ExportedProgram, probed: ProbedModel, call: Call) -> str
     inputs = dict(zip(call.tensors, program.graph_signature.user_inputs, strict=True))
     for name, dim in sorted(probed.free_axes()):
         size = nodes[inputs[name]].meta["val"].shape[dim]
-        if not isinstance(size, torch.SymInt):
+        if str(size).isdigit():  # A size that is still free prints as a symbol.
             return f"{name}.size()[{dim}] == {size}"
     return None
 
 
 def needless_limit(program: ExportedProgram, probed: ProbedModel, call: Call) -> str | None:
     """A condition of the graph that refuses a size that the model accepts, if one is found."""
+    # The only submodule that an exported graph calls is the one that checks its guards.
     graph = program.module()
+    calls = graph.graph.find_nodes(op="call_module")
+    if not calls:
+        return None
+    guards = graph.get_submodule(calls[0].target)
 
     def failed_guard(shapes: Shapes) -> str | None:
-        return _failed_guard(graph, call, shapes)
+        return _failed_guard(guards, call, shapes)
 
     for probe in probed.probes:
         if guard := failed_guard({name: tuple(t.shape) for name, t in probe.inputs.items()}):
@@ -64,17 +66,12 @@ class _ShapeOnly:
         return self.shape
 
 
-def _failed_guard(graph: nn.Module, call: Call, shapes: Shapes) -> str | None:
+def _failed_guard(guards: nn.Module, call: Call, shapes: Shapes) -> str | None:
     """The guard that refuses inputs of these shapes, found without computing anything."""
-    stand_ins: dict[str, Any] = {name: _ShapeOnly(shape) for name, shape in shapes.items()}
-    args, kwargs = loader.fill(call.template, stand_ins)
     try:
-        with torch.no_grad():
-            graph(*args, **kwargs)
+        guards(*(_ShapeOnly(shapes[name]) for name in call.tensors))
     except (AssertionError, ArithmeticError) as error:
         return str(error).removeprefix("Guard failed: ")
-    except (AttributeError, RuntimeError, TypeError):
-        pass  # The guards run first, so they have passed. Then an operator refused a stand-in.
     return None
 
 

@@ -46,6 +46,12 @@ def test_every_kind_of_tensor_survives(tmp_path):
     torch.testing.assert_close(through_a_file(state, tmp_path / "file"), state, rtol=0, atol=0)
 
 
+def test_a_kind_of_value_from_a_later_release_asks_for_an_upgrade(tmp_path):
+    statefile.write(tmp_path / "file", {"new kind": [1]}, {}, {})
+    with pytest.raises(ts.TrackstopError, match="upgrade"):
+        statefile.read(tmp_path / "file")
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()

@@ -109,6 +109,8 @@ def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             return getattr(torch, content)
         case "device":
             return torch.device(content)
+    if kind not in _SEQUENCES:
+        raise TrackstopError(f"A later trackstop stored a {kind!r} in this checkpoint: upgrade.")
     return _SEQUENCES[kind](content)
 
 

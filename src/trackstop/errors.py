@@ -6,7 +6,18 @@ from numbers import Integral, Real
 
 
 class TrackstopError(RuntimeError):
-    """Something that trackstop was asked to do cannot be done; the message names the fix."""
+    """Something that trackstop was asked to do cannot be done. The message names the fix.
+
+    A wrong option raises `ValueError` instead.
+
+    Example:
+        >>> import trackstop as ts
+        >>> try:
+        ...     ts.promote("digits", tracking_uri="sqlite:///no-such-folder/mlflow.db")
+        ... except ts.TrackstopError as error:
+        ...     print(error)  # doctest: +ELLIPSIS
+        There is no MLflow store at ...
+    """
 
 
 def require(ok: bool, name: str, value: object, expected: str) -> None:
@@ -25,14 +36,22 @@ def require_number(
     name: str, value: object, low: float = -math.inf, high: float = math.inf, *, ends: str = "[]"
 ) -> None:
     """Require a finite number from `low` to `high`; a round bracket in `ends` excludes that end."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    excluded = (ends[0] == "(" and number == low) or (ends[1] == ")" and number == high)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
+    ok = math.isfinite(number)
     bounds = []
-    if low > -math.inf:
-        bounds.append(f"{'above' if ends[0] == '(' else 'of at least'} {low:g}")
-    if high < math.inf:
-        bounds.append(f"{'below' if ends[1] == ')' else 'at most'} {high:g}")
-    ok = math.isfinite(number) and low <= number <= high and not excluded
+    if ends[0] == "(":
+        ok = ok and number > low
+        bounds.append(f"above {low:g}")
+    elif low > -math.inf:
+        ok = ok and number >= low
+        bounds.append(f"of at least {low:g}")
+    if ends[1] == ")":
+        ok = ok and number < high
+        bounds.append(f"below {high:g}")
+    elif high < math.inf:
+        ok = ok and number <= high
+        bounds.append(f"at most {high:g}")
     require(ok, name, value, f"a finite number {' and '.join(bounds)}".strip())
 
 

@@ -1,7 +1,8 @@
 """Learning-rate controllers. They say how to scale the rates; the torch side applies it."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from trackstop.controllers.patience import Count, count, validate
 from trackstop.controllers.protocol import Observation
@@ -9,6 +10,20 @@ from trackstop.errors import require, require_choice, require_int, require_numbe
 
 Floor = float | tuple[float, ...] | list[float]
 """One lowest rate for all parameter groups, or one for each."""
+
+PlateauState = tuple[Count, int]
+"""The count of misses, and the checks of cooldown that are left."""
+
+
+class Scheduler(Protocol):
+    """What trackstop uses of a torch learning-rate scheduler."""
+
+    @property
+    def optimizer(self) -> Any: ...
+    @property
+    def step(self) -> Callable[..., object]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +44,17 @@ class Cut:
 
 @dataclass(frozen=True)
 class ExponentialDecay:
-    """Multiply the rates by `rate` after every epoch, down to `min_lr`."""
+    """Lower the learning rates a little after every epoch. Pass it as `decay`.
+
+    Args:
+        rate: What the rates are multiplied by, above 0 and at most 1.
+        min_lr: The floor: one number, or one for each parameter group.
+
+    Example:
+        >>> import trackstop as ts
+        >>> decay = ts.ExponentialDecay(0.95, min_lr=1e-5)
+        >>> run = ts.track(model, optimizer, decay=decay)  # doctest: +SKIP
+    """
 
     rate: float = 0.9
     _: KW_ONLY
@@ -47,16 +72,25 @@ class ExponentialDecay:
 
 @dataclass(frozen=True)
 class PlateauDecay:
-    """Multiply the rates by `factor` at the `patience`-th miss in a row, then count afresh.
+    """Cut the learning rates when the monitor stops improving. Pass it as `decay`.
+
+    The cut comes at the `patience`-th miss in a row, and the count then starts again. A miss is a
+    check that does not beat the anchor by more than `min_delta`; the anchor is the last check that
+    was not a miss. Give it less patience than the stop rule, or the run ends first.
 
     Args:
-        factor: The multiplier.
+        factor: What the rates are multiplied by, above 0 and below 1.
         patience: Misses in a row, counted in checks, that cause a cut.
         min_delta: The gain over the anchor that a check must exceed.
         relative: Read `min_delta` as a share of the anchor's magnitude.
-        cooldown: After a cut, the misses of so many checks are discarded.
-        min_lr: The floor, for all parameter groups or for each.
+        cooldown: The number of checks after a cut whose misses are not counted.
+        min_lr: The floor: one number, or one for each parameter group.
         rewind: Also put the best weights back at each cut. The optimizer's state stays.
+
+    Example:
+        >>> import trackstop as ts
+        >>> decay, stop = ts.PlateauDecay(0.5, patience=3), ts.EarlyStopping(7)
+        >>> run = ts.track(model, optimizer, decay=decay, stop=stop)  # doctest: +SKIP
     """
 
     factor: float = 0.1
@@ -75,24 +109,39 @@ class PlateauDecay:
         _require_floor(self.min_lr)
         require_choice("rewind", self.rewind, (True, False))
 
-    def start(self) -> tuple[Count, int]:
-        """The count, and the checks of cooldown left."""
+    def start(self) -> PlateauState:
+        """No anchor, no misses and no cooldown."""
         return (None, 0), 0
 
-    def step(self, state: Any, seen: Observation) -> tuple[Any, Cut | None]:
-        """Count this check."""
-        before, cooling = state
+    def step(self, state: PlateauState, seen: Observation) -> tuple[PlateauState, Cut | None]:
+        """Count this check, and return the new state and the cut, if one is due."""
+        before, cooldown_left = state
         anchor, misses = count(self, before, seen.value, seen.mode, seen.ties)
-        if cooling:
-            return ((anchor, 0), cooling - 1), None
-        if misses < self.patience:
-            return ((anchor, misses), 0), None
-        return ((anchor, 0), self.cooldown), Cut(self.factor, self.min_lr, "plateau", self.rewind)
+        cut = None
+        if cooldown_left:
+            misses, cooldown_left = 0, cooldown_left - 1
+        elif misses >= self.patience:
+            misses, cooldown_left = 0, self.cooldown
+            cut = Cut(self.factor, self.min_lr, "plateau", self.rewind)
+        return ((anchor, misses), cooldown_left), cut
 
 
 @dataclass(frozen=True)
 class LinearWarmup:
-    """Train optimizer step k, counted from 1, at ``k / steps`` of the rate, up to all of it."""
+    """Raise the learning rates evenly over the first optimizer steps. Pass it as `decay`.
+
+    Step k, counted from 1, trains at ``k / steps`` of the rate, up to all of it.
+
+    Args:
+        steps: The optimizer step that is the first to train at the full rate.
+
+    Example:
+        >>> import trackstop as ts
+        >>> warmup = ts.LinearWarmup(4)
+        >>> [warmup.share(steps_done) for steps_done in range(5)]
+        [0.25, 0.5, 0.75, 1.0, 1.0]
+        >>> run = ts.track(model, optimizer, decay=[warmup, ts.PlateauDecay()])  # doctest: +SKIP
+    """
 
     steps: int
 
@@ -106,13 +155,26 @@ class LinearWarmup:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A torch scheduler, with the moment to step it: each optimizer "step", "epoch" or "check".
+    """A torch scheduler, with the moment at which trackstop steps it. Pass it as `decay`.
 
-    A bare scheduler is stepped each epoch, except `OneCycleLR` and `CyclicLR` (each step) and
-    `ReduceLROnPlateau` (each check, with the monitor's value).
+    It is needed only to choose that moment. A bare scheduler is stepped after each epoch, except
+    `OneCycleLR` and `CyclicLR` (each step) and `ReduceLROnPlateau` (each check, with the
+    monitor's value).
+
+    Args:
+        scheduler: A scheduler of one of the run's optimizers. Do not step it yourself.
+        every: "step" for each optimizer step, "epoch" or "check".
+
+    Example:
+        >>> import torch, trackstop as ts
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=10_000)
+        >>> decay = ts.Schedule(cosine, every="step")
+        >>> run = ts.track(model, optimizer, decay=decay)  # doctest: +SKIP
     """
 
-    scheduler: Any
+    scheduler: Scheduler
     _: KW_ONLY
     every: Literal["step", "epoch", "check"]
 

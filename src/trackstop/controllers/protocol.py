@@ -10,7 +10,7 @@ from trackstop.events import Event
 
 @dataclass(frozen=True)
 class Observation:
-    """One check, as rules see it. Checks that `ignore_first` skips are never shown.
+    """One check, as a stop rule gets it. Rules get none of the checks that `ignore_first` skips.
 
     Attributes:
         index: The check's number, from 0, skipped checks included.
@@ -23,6 +23,11 @@ class Observation:
         drops_left: How many drops of a step schedule are still to come.
         siblings: The monitor's curves in comparable runs, each from check 0, NaN where a
             value is missing. Filled only if a rule has a true `needs_siblings` attribute.
+
+    Example:
+        >>> seen = Observation(0, 0, {"val_loss": 0.4, "val_acc": 0.9}, "val_loss", "min")
+        >>> seen.value, seen.metric("val_acc")
+        (0.4, 0.9)
     """
 
     index: int
@@ -52,14 +57,27 @@ class Observation:
 
 @runtime_checkable
 class StopRule(Protocol):
-    """A rule keeps no progress of its own, so one object can serve many runs.
+    """What an object needs in order to be passed as `stop`: the methods `start` and `step`.
 
-    Its state is plain data (numbers, strings, None, tuples, lists, dicts), which is saved for
-    resume. It ends the run by returning a `Stopped` event.
+    A rule keeps no progress of its own, so one object can serve many runs. Its state is plain
+    data (numbers, strings, None, tuples, lists, dicts), which is saved for a resume. It ends the
+    run by returning a `Stopped` event. The fields of a dataclass are logged as params.
+
+    Example:
+        >>> import trackstop as ts
+        >>> class FirstRise:
+        ...     def start(self):
+        ...         return None
+        ...     def step(self, previous, seen):
+        ...         if previous is not None and seen.value > previous:
+        ...             return seen.value, [ts.events.Stopped("rise", "The loss went up.")]
+        ...         return seen.value, []
+        >>> ts.replay([1.0, 0.8, 0.9, 0.7], FirstRise())
+        Replay(checks=3, best_index=1, best_value=0.8, reason='rise')
     """
 
     def start(self) -> Any:
         """Return the state before the first check."""
 
     def step(self, state: Any, seen: Observation, /) -> tuple[Any, Sequence[Event]]:
-        """Return the state after this check, and the events that it causes."""
+        """Given the state so far and a check, return the new state and the events it causes."""

@@ -14,7 +14,7 @@ from trackstop.events import Event, PatienceCounted, Stopped
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Stop at the `patience`-th miss in a row.
+    """Stop when the monitor has stopped improving: at the `patience`-th miss in a row.
 
     A miss is a check that does not beat the anchor by more than `min_delta`; the anchor is the
     last check that was not a miss.
@@ -30,6 +30,13 @@ class EarlyStopping:
         check_finite: Stop at the first NaN or infinity, instead of counting it as a miss.
         wait_for_schedule: Do not stop while a step schedule given as `decay` has drops to come,
             and count afresh after each drop.
+
+    Example:
+        >>> import trackstop as ts
+        >>> stop = ts.EarlyStopping(patience=2, min_delta=0.05)
+        >>> ts.replay([1.0, 0.8, 0.79, 0.78, 0.5], stop)
+        Replay(checks=4, best_index=3, best_value=0.78, reason='patience')
+        >>> run = ts.track(model, optimizer, stop=stop)  # doctest: +SKIP
     """
 
     patience: int = 7
@@ -73,10 +80,10 @@ class EarlyStopping:
         anchor, misses = count(self, (anchor, misses), value, mode, seen.ties)
         events: list[Event] = [PatienceCounted(name, misses, self.patience)]
         # No drop of the rate revives a run that has gone to NaN.
-        spent = misses >= self.patience and not (drops and finite)
+        waits_for_drop = drops > 0 and finite
         if self.check_finite and not finite:
             events.append(Stopped("non_finite", f"{name} is {value}."))
-        elif spent and seen.index + 1 >= self.min_checks:
+        elif misses >= self.patience and not waits_for_drop and seen.index + 1 >= self.min_checks:
             checks = "1 check" if misses == 1 else f"{misses} checks in a row"
             message = f"{name} did not improve for {checks}."
             events.append(Stopped("patience" if finite else "non_finite", message))
@@ -90,6 +97,11 @@ class Threshold:
     Args:
         target: Stop at a value that equals or beats this one.
         diverged: Stop at a value strictly worse than this one, and at NaN or infinity.
+
+    Example:
+        >>> import trackstop as ts
+        >>> ts.replay([0.7, 0.9, 0.96, 0.97], ts.Threshold(target=0.95), mode="max")
+        Replay(checks=3, best_index=2, best_value=0.96, reason='target')
     """
 
     target: float | None = None
@@ -107,18 +119,27 @@ class Threshold:
 
     def step(self, state: None, seen: Observation) -> tuple[None, Sequence[Event]]:
         """Compare this check with the bounds."""
-        said = f"{seen.monitor} is {seen.value:.6g}"
+        reading = f"{seen.monitor} is {seen.value:.6g}"
         if self.target is not None and beats(seen.value, self.target, seen.mode, ties="improve"):
-            return None, [Stopped("target", f"{said}, which meets the target {self.target:g}.")]
+            return None, [Stopped("target", f"{reading}, which meets the target {self.target:g}.")]
         limit = self.diverged
         if limit is not None and not beats(seen.value, limit, seen.mode, ties="improve"):
-            return None, [Stopped("diverged", f"{said}, past the limit {limit:g}.")]
+            return None, [Stopped("diverged", f"{reading}, past the limit {limit:g}.")]
         return None, []
 
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """Stop at the first check after `seconds` of training, summed over resumes."""
+    """Stop at the first check after a length of time, so that a run fits into a time budget.
+
+    Args:
+        seconds: The training time, summed over resumes.
+
+    Example:
+        >>> import trackstop as ts
+        >>> stop = [ts.EarlyStopping(7), ts.TimeLimit(2 * 3600)]
+        >>> run = ts.track(model, optimizer, stop=stop)  # doctest: +SKIP
+    """
 
     seconds: float
 
@@ -137,7 +158,17 @@ class TimeLimit:
 
 @dataclass(frozen=True, init=False)
 class AllOf:
-    """Stop at a check where every one of `rules` says stop. The first gives the reason."""
+    """Stop only at a check where several rules all say stop. In a plain list, any one ends it.
+
+    Args:
+        *rules: The stop rules. The first gives the reason.
+
+    Example:
+        >>> import trackstop as ts
+        >>> good_and_flat = ts.AllOf(ts.Threshold(target=0.5), ts.EarlyStopping(1))
+        >>> ts.replay([1.0, 1.1, 0.4, 0.45, 0.3], good_and_flat)
+        Replay(checks=4, best_index=2, best_value=0.4, reason='target')
+    """
 
     rules: tuple[StopRule, ...]
 
@@ -169,14 +200,18 @@ def step_all(
         state, events = rule.step(before, seen)
         after.append(state)
         others += [event for event in events if not isinstance(event, Stopped)]
-        stops += [event for event in events if isinstance(event, Stopped)][:1]
+        if stop := next((event for event in events if isinstance(event, Stopped)), None):
+            stops.append(stop)
     return after, others, stops
 
 
 def leaves(rules: Iterable[StopRule]) -> Iterator[StopRule]:
     """Yield the rules, with each `AllOf` replaced by what it holds."""
     for rule in rules:
-        yield from leaves(rule.rules) if isinstance(rule, AllOf) else [rule]
+        if isinstance(rule, AllOf):
+            yield from leaves(rule.rules)
+        else:
+            yield rule
 
 
 def require_rules(option: str, rules: Iterable[object]) -> None:

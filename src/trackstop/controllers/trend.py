@@ -30,7 +30,8 @@ class _Line(NamedTuple):
         if not self.weight:
             return _Line(weight=1.0, mean=value)
         fade = 1 - 1 / memory
-        old, ahead = fade * self.weight, self.age + 1
+        old = fade * self.weight
+        ahead = self.age + 1  # The new point's distance from the old points' mean.
         share = old / (old + 1)
         spread = fade * self.spread + share * ahead**2
         error = value - self.mean - self.slope * ahead
@@ -44,13 +45,13 @@ class _Line(NamedTuple):
             residual=math.hypot(math.sqrt(fade) * self.residual, unexplained),
         )
 
-    def hope(self, checks: float) -> float:
-        """An optimistic forecast of the fall over so many more checks."""
+    def optimistic_gain(self, checks: float) -> float:
+        """An optimistic forecast of the fall over this number of further checks."""
         return -self.slope * checks + _DEVIATIONS * self.residual / math.sqrt(self.weight)
 
 
 class _Progress(NamedTuple):
-    """What the rule remembers. Values are turned so that lower is better."""
+    """What the rule remembers. In mode "max" values are negated, so lower is better."""
 
     line: Sequence[float] = tuple(_Line())
     first: float | None = None
@@ -95,9 +96,10 @@ class TrendStopping:
         wait_for_schedule: Do not stop while a step schedule given as `decay` has drops to come,
             and wait afresh after each drop.
 
-    >>> from trackstop import replay
-    >>> replay([1 + 1 / n for n in range(1, 1000)], TrendStopping()).checks
-    28
+    Example:
+        >>> import trackstop as ts
+        >>> ts.replay([1 + 1 / n for n in range(1, 1000)], ts.TrendStopping()).checks
+        28
     """
 
     min_gain: float = 0.1
@@ -119,7 +121,9 @@ class TrendStopping:
         value = seen.value if seen.mode == "min" else -seen.value
         now = _Progress(*state).after(value, seen.drops_left if self.wait_for_schedule else 0)
         why = self._why_stop(now)
-        return tuple(now), [Stopped("trend", f"{seen.monitor} {why}.")] if why else []
+        if why is None:
+            return tuple(now), []
+        return tuple(now), [Stopped("trend", f"{seen.monitor} {why}.")]
 
     def _why_stop(self, now: _Progress) -> str | None:
         if now.non_finite >= _NON_FINITE_IN_A_ROW:
@@ -128,7 +132,9 @@ class TrendStopping:
             return None
         if now.since_drop < max(3, 5 / math.sqrt(self.min_gain)):
             return None
-        if _Line(*now.line).hope(now.checks / 2) < self.min_gain * (now.first - now.best):
+        if _Line(*now.line).optimistic_gain(now.checks / 2) < self.min_gain * (
+            now.first - now.best
+        ):
             return (
                 f"is unlikely to add {100 * self.min_gain:.3g}% to its gain so far in another "
                 f"{now.checks // 2} checks"

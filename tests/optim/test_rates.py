@@ -242,3 +242,19 @@ def test_a_scheduler_of_an_optimizer_that_accelerate_prepared_is_stepped(offline
     decay = ts.Schedule(lrs.ExponentialLR(optimizer, 0.5), every="step")
     used, _ = train(model, optimizer, [1.0], offline, steps=3, decay=decay)
     assert used == [0.1, 0.05, 0.025]
+
+
+def test_a_subclass_is_still_warmed_up_after_a_step_that_raised(offline):
+    class Subclass(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model, _ = sgd()
+    optimizer, used = Subclass(model.parameters(), lr=0.1), []
+    with ts.track(model, optimizer, decay=ts.LinearWarmup(4), **offline):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        for _ in range(3):
+            optimizer.step()
+            used.append(optimizer.param_groups[0]["lr"])
+    assert used == approx([0.05, 0.075, 0.1])

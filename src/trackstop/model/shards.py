@@ -1,10 +1,13 @@
 """Arithmetic that is the same for plain parameters and for sharded ones (DTensor)."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -12,10 +15,9 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, sharing its memory."""
-    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return part
+    return cast("DTensor", tensor).to_local() if is_sharded(tensor) else tensor
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -25,8 +27,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 def total(weights: Iterable[Tensor], term: Callable[[Tensor], Tensor]) -> Tensor:
     """The sum of `term` over all elements of `weights`, across devices and ranks."""
-    sums: list[Any] = [term(widened(weight)).sum() for weight in weights]
-    sums = [each.full_tensor() if is_sharded(each) else each for each in sums]
-    return (
-        torch.stack([each.to(sums[0].device) for each in sums]).sum() if sums else torch.zeros(())
-    )
+    sums = [_across_ranks(term(widened(weight)).sum()) for weight in weights]
+    if not sums:
+        return torch.zeros(())
+    device = sums[0].device
+    return torch.stack([each.to(device) for each in sums]).sum()
+
+
+def _across_ranks(tensor: Tensor) -> Tensor:
+    return cast("DTensor", tensor).full_tensor() if is_sharded(tensor) else tensor

@@ -1,13 +1,14 @@
 """Optimizers as they come: wrapped by a framework, or subclassed."""
 
 import inspect
+import traceback
 from typing import Any
 
 from torch.optim import Optimizer
 
 
 def bare(optimizer: Any) -> Any:
-    """The optimizer inside the wrappers of Accelerate and Lightning."""
+    """The optimizer inside the wrappers of Accelerate and Lightning; anything else as it is."""
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
@@ -18,15 +19,21 @@ def is_built_in(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-def is_inner_step(optimizer: Optimizer) -> bool:
-    """Whether this is ``super().step()`` in a subclass, for which torch runs hooks again.
+def overrides_step(optimizer: Optimizer) -> bool:
+    """Whether its class replaces the `step` of another optimizer, which it may then call."""
+    classes = [kind for kind in type(optimizer).__mro__ if kind is not Optimizer]
+    return len([kind for kind in classes if "step" in vars(kind)]) > 1
 
-    The stack is asked because a depth counter would go wrong after a step that raised.
+
+def is_inner_step(optimizer: Optimizer) -> bool:
+    """Whether a step hook was called for ``super().step()``. Ask only if `overrides_step`.
+
+    torch runs the hooks for that call too, with the same arguments. Without this test, such an
+    optimizer would get its penalty twice, and its warm-up and schedule at twice the speed. Only
+    the stack can tell: torch runs no hook after a step that raised, so a count of nested calls
+    would be wrong from then on.
     """
-    if is_built_in(optimizer):
-        return False
-    depth, frame = 0, inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step."):
-            depth += frame.f_locals.get("self") is optimizer
-    return depth > 1
+    own_step = inspect.unwrap(type(optimizer).step).__code__
+    return any(
+        frame.f_code is own_step for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )

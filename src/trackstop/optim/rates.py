@@ -1,277 +1,303 @@
-"""Applying decay, warm-up and schedulers to optimizers, and noticing every change of rate."""
+"""Applying decay, warm-up and schedulers to optimizers, and reporting every change of rate.
+
+The training script may change the rates too, at any time. So each operation first compares the
+optimizers' rates with those that were last applied, and adopts any difference.
+"""
 
 import copy
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.hooks import RemovableHandle
 
-from trackstop.controllers.decay import Cut, ExponentialDecay, LinearWarmup, PlateauDecay, Schedule
+from trackstop.controllers.decay import (
+    Cut,
+    ExponentialDecay,
+    LinearWarmup,
+    PlateauDecay,
+    Schedule,
+    Scheduler,
+)
 from trackstop.events import Event, RateChanged
 from trackstop.optim import schedulers
-from trackstop.optim.optimizers import bare, is_inner_step
+from trackstop.optim.groups import ParameterGroups
+from trackstop.optim.optimizers import bare, is_inner_step, overrides_step
+from trackstop.optim.rate_state import GroupRate, SavedRates
+
+Decay: TypeAlias = ExponentialDecay | PlateauDecay | LinearWarmup | Schedule | LRScheduler
+"""One item of `decay=`."""
 
 _log = logging.getLogger("trackstop")
+_STARTS_AT_ZERO = (
+    "trackstop: the scheduler in decay= starts at a rate of 0 and is stepped once an epoch, so the "
+    "first epoch learns nothing. If it counts optimizer steps, pass "
+    "ts.Schedule(scheduler, every='step')."
+)
+_STEPPED_TWICE = (
+    "trackstop: the %s in decay= is also stepped by your loop, so trackstop leaves the stepping "
+    "to you. Remove your step() call, or the scheduler from decay=."
+)
+_CUTS_UNDONE = (
+    "trackstop: your %s overwrites the learning rate, which undoes the cuts of decay=. Pass a "
+    "scheduler in decay= instead of stepping it, and the two are combined."
+)
 
 
 @dataclass
-class _Rate:
-    """One group's rate. Schedulers see only `scheduled`, so they cannot undo a cut or warm-up."""
+class _Managed:
+    """A scheduler in `decay`. trackstop steps it, unless the script turns out to do so."""
 
-    shown: float  # What the optimizer holds: `full` times the warm-up's share.
-    full: float  # `scheduled` times `scale`, kept apart so that a floor is met exactly.
-    scheduled: float
-    scale: float = 1.0
+    scheduler: Scheduler
+    every: str
+    position: int = 0  # Where trackstop left it. At any other, the script has stepped it.
+    stepped_by_user: bool = False
+    before_first_step: Mapping[str, Any] | None = None  # The state of `Rates` at that moment.
 
 
 class Rates:
-    """The learning rates of a run's optimizers, with their groups in one sequence."""
+    """The learning rates of a run's optimizers. Torch schedulers come wrapped in a `Schedule`."""
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], decay: Sequence[Any], emit: Callable[[Event], Any]
+        self,
+        optimizers: Sequence[Optimizer],
+        decay: Sequence[Decay],
+        emit: Callable[[Event], object],
     ) -> None:
         self._optimizers, self._emit = optimizers, emit
-        self._cuts = [item.cut for item in decay if isinstance(item, ExponentialDecay)]
+        self._groups = ParameterGroups(optimizers)
+        self._epoch_cuts = [item.cut for item in decay if isinstance(item, ExponentialDecay)]
+        self._has_cuts = any(isinstance(item, ExponentialDecay | PlateauDecay) for item in decay)
         self._warmup = next((item for item in decay if isinstance(item, LinearWarmup)), None)
-        self._schedules = [item for item in decay if isinstance(item, Schedule)]
-        self._decays = any(isinstance(i, ExponentialDecay | PlateauDecay) for i in decay)
-        self._stepped_by_user: list[int] = []
-        self._positions: list[int] = []
-        self._before_first_step: dict[int, Any] = {}
-        self._rates: list[_Rate] = []
-        self._shown: list[float] = []
-        self._steps = [0] * len(optimizers)
-        self._trained: list[float] | None = None
-        self._device_rates: dict[int, tuple[int, float]] = {}
-        self._hooks: list[Any] = []
-        self._warned = self.has_stepped = False
+        self._managed = [_Managed(s.scheduler, s.every) for s in decay if isinstance(s, Schedule)]
+        self._overrides_step = [overrides_step(optimizer) for optimizer in optimizers]
+        self._rates: list[GroupRate] = []
+        self._applied: list[float] = []  # Each rate's `applied`, to compare in one go at each step.
+        self._last_trained: list[float] | None = None
+        self._steps = [0 for _ in optimizers]  # Counted only for a warm-up or per-step scheduler.
+        self._hooks: list[RemovableHandle] = []
+        self._warned_of_undone_cuts = False
+        self.has_stepped = False
 
     def attach(self) -> None:
         """Start watching the optimizers, and set the first rate of a warm-up."""
-        self._positions = [_position(schedule) for schedule in self._schedules]
-        self._notice()
-        self._show("warmup")
-        if not any(self._shown) and [s.every for s in self._schedules] == ["epoch"]:
-            _log.warning(
-                "trackstop: the scheduler in decay= starts at a rate of 0 and is stepped once an "
-                "epoch, so the first epoch learns nothing. If it counts optimizer steps, pass "
-                "ts.Schedule(scheduler, every='step')."
-            )
-        per_step = self._warmup or any(s.every == "step" for s in self._schedules)
+        self._remember_positions()
+        self._adopt_user_changes()
+        self._apply("warmup")
+        moments = [managed.every for managed in self._managed]
+        if moments == ["epoch"] and not any(self._applied):
+            _log.warning(_STARTS_AT_ZERO)
         for optimizer in self._optimizers:
-            self._hooks.append(optimizer.register_step_pre_hook(_eager(self._before_step)))
-            if per_step:
-                self._hooks.append(optimizer.register_step_post_hook(_eager(self._after_step)))
+            self._hooks.append(optimizer.register_step_pre_hook(_uncompiled(self._before_step)))
+            if self._warmup or "step" in moments:
+                self._hooks.append(optimizer.register_step_post_hook(_uncompiled(self._after_step)))
 
     def detach(self) -> None:
         """Remove the hooks. A warm-up that was cut short does not leave the rates low."""
-        if self._hooks and self._warmup and self._read() == self._shown:
-            self._write([rate.full for rate in self._rates])
+        if self._hooks and self._warmup and self._groups.read_rates() == self._applied:
+            self._groups.write_rates([rate.full for rate in self._rates])
         while self._hooks:
             self._hooks.pop().remove()
 
     def trained(self) -> tuple[float, ...]:
         """The rates of the latest step; the present ones if there was none since the last call."""
-        self._notice()
-        rates, self._trained = self._trained or self._shown, None
+        self._adopt_user_changes()
+        rates = self._last_trained or self._applied
+        self._last_trained = None
         return tuple(rates)
 
     def drops_left(self, epochs_left: float) -> int:
         """The drops that step schedules will still make."""
-        return sum(
-            schedulers.drops_left(member, epochs_left if schedule.every == "epoch" else math.inf)
-            for schedule in self._schedules
-            for member in schedulers.members(schedule.scheduler)
-        )
+        drops = 0
+        for managed in self._managed:
+            steps_left = epochs_left if managed.every == "epoch" else math.inf
+            drops += schedulers.drops_left(managed.scheduler, steps_left)
+        return drops
 
     def after_check(self, value: float, cuts: Sequence[Cut]) -> None:
         """Step what is stepped at each check, and apply plateau cuts."""
-        self._advance("check", cuts, value=value)
+        self._step_schedulers("check", value)
+        self._cut(cuts)
 
     def after_epoch(self) -> None:
         """Step what is stepped each epoch, and apply exponential decay."""
-        self._advance("epoch", self._cuts)
+        self._step_schedulers("epoch")
+        self._cut(self._epoch_cuts)
 
     @cached_property
-    def strays(self) -> list[Any]:
+    def unmanaged_schedulers(self) -> list[Scheduler]:
         """The optimizers' schedulers that were not given as `decay`."""
-        held = [schedule.scheduler for schedule in self._schedules]
-        return [s for s in schedulers.attached_to(self._optimizers) if s not in held]
+        given = [managed.scheduler for managed in self._managed]
+        return [each for each in schedulers.attached_to(self._optimizers) if each not in given]
+
+    @property
+    def strays(self) -> list[Scheduler]:
+        """Another name for `unmanaged_schedulers`."""
+        return self.unmanaged_schedulers
 
     def state_dict(self) -> dict[str, Any]:
-        """The state beyond the optimizers' own."""
-        self._notice()
-        return {
-            "rates": [asdict(rate) for rate in self._rates],
-            "steps": list(self._steps),
-            "schedulers": [schedule.scheduler.state_dict() for schedule in self._schedules],
-            "stepped_by_user": list(self._stepped_by_user),
-        }
+        """The state beyond the optimizers' own, with the keys of `SavedRates`."""
+        self._adopt_user_changes()
+        state = SavedRates(
+            rates=[rate.saved() for rate in self._rates],
+            steps=list(self._steps),
+            schedulers=[managed.scheduler.state_dict() for managed in self._managed],
+            stepped_by_user=[i for i, each in enumerate(self._managed) if each.stepped_by_user],
+        )
+        return dict(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Undo `state_dict`, and give the optimizers those rates."""
-        self._rates = [_Rate(**rate) for rate in state["rates"]]
-        self._steps, self._stepped_by_user = list(state["steps"]), list(state["stepped_by_user"])
-        for schedule, saved in zip(self._schedules, state["schedulers"], strict=True):
-            schedule.scheduler.load_state_dict(saved)
-        self._positions = [_position(schedule) for schedule in self._schedules]
-        self._write([rate.shown for rate in self._rates])
-        self._shown = self._read()
+        self._rates = [GroupRate.from_saved(saved) for saved in state["rates"]]
+        self._steps = list(state["steps"])
+        pairs = zip(self._managed, state["schedulers"], strict=True)
+        for index, (managed, saved) in enumerate(pairs):
+            managed.scheduler.load_state_dict(saved)
+            managed.stepped_by_user = index in state["stepped_by_user"]
+        self._remember_positions()
+        self._groups.write_rates([rate.applied for rate in self._rates])
+        self._applied = self._groups.read_rates()
 
-    def _before_step(self, *_: Any) -> None:
-        self._notice()
-        self._trained, self.has_stepped = self._shown, True
+    def _before_step(self, *_: object) -> None:
+        self._adopt_user_changes()
+        self._last_trained = self._applied
+        self.has_stepped = True
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if is_inner_step(optimizer):
-            return
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         index = self._optimizers.index(optimizer)
-        warming = self._warmup is not None and self._warmup.share(self._steps[index]) < 1
+        if self._overrides_step[index] and is_inner_step(optimizer):
+            return
+        was_warming_up = self._warmup is not None and self._warmup.share(self._steps[index]) < 1
         self._steps[index] += 1
-        self._advance("step", (), only=optimizer)
-        if warming:
-            self._show("warmup")
+        self._adopt_user_changes()
+        for managed in self._managed:
+            due = managed.every == "step" and bare(managed.scheduler.optimizer) is optimizer
+            if due and not self._is_stepped_by_user(managed):
+                if max(self._steps) == 1:
+                    managed.before_first_step = copy.deepcopy(self.state_dict())
+                self._step_scheduler(managed)
+        if was_warming_up:
+            self._apply("warmup")
 
-    def _advance(
-        self, moment: str, cuts: Sequence[Cut], value: float = 0, only: Optimizer | None = None
-    ) -> None:
-        self._notice()
-        for index, schedule in enumerate(self._schedules):
-            scheduler = schedule.scheduler
-            due = schedule.every == moment and only in (None, bare(scheduler.optimizer))
-            if not due or self._is_stepped_by_user(index):
-                continue
-            if moment == "step" and max(self._steps) == 1:
-                self._before_first_step[index] = copy.deepcopy(self.state_dict())
-            self._step_scheduler(index, value)
+    def _step_schedulers(self, moment: str, monitored: float = 0) -> None:
+        self._adopt_user_changes()
+        for managed in self._managed:
+            if managed.every == moment and not self._is_stepped_by_user(managed):
+                self._step_scheduler(managed, monitored)
+
+    def _step_scheduler(self, managed: _Managed, monitored: float = 0) -> None:
+        """Step it on rates without cuts or warm-up, and then put those back on top."""
+        self._groups.write_rates([rate.scheduled for rate in self._rates])
+        try:
+            if isinstance(managed.scheduler, ReduceLROnPlateau):
+                managed.scheduler.step(monitored)
+            else:
+                managed.scheduler.step()
+        finally:
+            for rate, scheduled in zip(self._rates, self._groups.read_rates(), strict=True):
+                rate.set_scheduled(scheduled)
+            managed.position = schedulers.position(managed.scheduler)
+            self._apply("scheduler")
+
+    def _cut(self, cuts: Sequence[Cut]) -> None:
         for cut in cuts:
             for group, rate in enumerate(self._rates):
-                lower = cut.apply(rate.full, group)
-                rate.scale *= lower / rate.full if rate.full else cut.factor
-                rate.full = lower
-            self._show(cut.cause)
+                rate.cut(cut, group)
+            self._apply(cut.cause)
 
-    def _step_scheduler(self, index: int, value: float = 0) -> None:
-        scheduler = self._schedules[index].scheduler
-        self._write([rate.scheduled for rate in self._rates])
-        try:
-            scheduler.step(*[value] * isinstance(scheduler, ReduceLROnPlateau))
-        finally:
-            for rate, scheduled in zip(self._rates, self._read(), strict=True):
-                if scheduled != rate.scheduled:
-                    rate.scheduled, rate.full = scheduled, scheduled * rate.scale
-            self._positions[index] = _position(self._schedules[index])
-            self._show("scheduler")
+    def _apply(self, cause: str) -> None:
+        """Give the optimizers their rates, and report it if that changes any."""
+        pairs = zip(self._rates, self._warmup_shares(), strict=True)
+        self._groups.write_rates([rate.full * share for rate, share in pairs])
+        old, new = self._applied, self._groups.read_rates()  # A tensor rounds what it is given.
+        self._applied = new
+        for rate, applied in zip(self._rates, new, strict=True):
+            rate.applied = applied
+        if new != old:
+            self._emit(RateChanged(tuple(old), tuple(new), cause))
 
-    def _is_stepped_by_user(self, index: int) -> bool:
-        schedule = self._schedules[index]
-        if index not in self._stepped_by_user and _position(schedule) != self._positions[index]:
-            # A per-step scheduler has had its first step from both sides: take one back.
-            if (before := self._before_first_step.pop(index, None)) and max(self._steps) <= 2:
-                self.load_state_dict(before | {"steps": self._steps})
-                self._step_scheduler(index)
-            self._stepped_by_user.append(index)
-            _log.warning(
-                "trackstop: the %s in decay= is also stepped by your loop, so trackstop leaves the "
-                "stepping to you. Remove your step() call, or the scheduler from decay=.",
-                type(schedule.scheduler).__name__,
-            )
-        return index in self._stepped_by_user
-
-    def _notice(self) -> None:
-        """Take over whatever the training script has done to the rates."""
-        old, new = self._shown, self._read()
-        if new == old:
-            return
-        for index in range(len(self._schedules)):
-            self._is_stepped_by_user(index)
-        old, new = self._shown, self._read()
-        theirs = self._by_user() if old and (self._decays or self._warmup) else []
-        overwriting = (
-            next(filter(schedulers.overwrites, theirs), None) if not self._warned else None
-        )
-        # A scheduler that multiplies has multiplied a warm-up's share too.
-        multiplied = self._warmup and theirs and not any(map(schedulers.overwrites, theirs))
-        undone = False
-        for rate, now, share in zip(self._rates, new, self._shares(), strict=False):
-            if now != rate.shown:
-                undone |= rate.scale < 1 and now > rate.shown and not theirs
-                rate.shown, rate.full = now, now / share if multiplied else now
-                rate.scheduled = rate.full / rate.scale if rate.scale else rate.full
-        self._rates[len(new) :] = []
-        self._rates += [_Rate(now, now, now) for now in new[len(self._rates) :]]
-        self._shown = new
-        if not self._warned and ((overwriting and self._decays) or undone):
-            self._warned = True
-            _log.warning(
-                "trackstop: %s overwrites the learning rate, which undoes the cuts of decay=. Pass "
-                "a scheduler in decay= instead of stepping it, and the two are combined.",
-                f"your {type(overwriting).__name__}" if overwriting else "your loop",
-            )
-        if old and new != old:
-            self._emit(RateChanged(tuple(old), tuple(new), "user"))
-            if self._warmup:
-                self._show("warmup")
-
-    def _by_user(self) -> list[Any]:
-        return [*self.strays, *(self._schedules[i].scheduler for i in self._stepped_by_user)]
-
-    def _shares(self) -> list[float]:
+    def _warmup_shares(self) -> list[float]:
         return [
             self._warmup.share(steps) if self._warmup else 1.0
             for optimizer, steps in zip(self._optimizers, self._steps, strict=True)
             for _ in optimizer.param_groups
         ]
 
-    def _show(self, cause: str) -> None:
-        self._write([r.full * share for r, share in zip(self._rates, self._shares(), strict=True)])
-        old, self._shown = self._shown, self._read()
-        for rate, shown in zip(self._rates, self._shown, strict=True):
-            rate.shown = shown
-        if self._shown != old:
-            self._emit(RateChanged(tuple(old), tuple(self._shown), cause))
+    def _remember_positions(self) -> None:
+        for managed in self._managed:
+            managed.position = schedulers.position(managed.scheduler)
 
-    def _read(self) -> list[float]:
-        return [
-            rate if type(rate := group["lr"]) is float else self._number(rate)
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-        ]
+    def _is_stepped_by_user(self, managed: _Managed) -> bool:
+        """Whether the script steps it. The first time that this is seen, hand it over."""
+        if managed.stepped_by_user:
+            return True
+        if schedulers.position(managed.scheduler) == managed.position:
+            return False
+        before, managed.before_first_step = managed.before_first_step, None
+        if before and max(self._steps) <= 2:
+            # Both sides have made its first step. Go back, and make that step once.
+            self.load_state_dict({**before, "steps": self._steps})
+            self._step_scheduler(managed)
+        managed.stepped_by_user = True
+        _log.warning(_STEPPED_TWICE, type(managed.scheduler).__name__)
+        return True
 
-    def _number(self, rate: Any) -> float:
-        if not isinstance(rate, torch.Tensor) or rate.is_cpu:
-            return float(rate or 0)  # Adafactor may have no rate at all.
-        # Reading from a GPU waits for it, so a rate is read only after it has been written.
-        version, value = self._device_rates.get(id(rate), (-1, 0.0))
-        if version != rate._version:
-            _, value = self._device_rates[id(rate)] = rate._version, float(rate)
-        return value
+    def _adopt_user_changes(self) -> None:
+        """Take over the rates and groups that the training script has changed or added."""
+        if self._groups.read_rates() == self._applied:
+            return
+        for managed in self._managed:
+            self._is_stepped_by_user(managed)
+        old, new = self._applied, self._groups.read_rates()
+        if old:
+            self._adopt_changed_rates(new)
+        del self._rates[len(new) :]
+        for added in new[len(self._rates) :]:
+            self._rates.append(GroupRate(scheduled=added, full=added, applied=added))
+        self._applied = new
+        if old and new != old:
+            self._emit(RateChanged(tuple(old), tuple(new), "user"))
+            if self._warmup:
+                self._apply("warmup")
 
-    def _write(self, rates: Sequence[float]) -> None:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        for group, rate in zip(groups, rates, strict=False):
-            if isinstance(tensor := group["lr"], torch.Tensor):
-                tensor.fill_(rate)
-                self._device_rates[id(tensor)] = tensor._version, rate
-            elif tensor is not None:
-                group["lr"] = float(rate)
+    def _adopt_changed_rates(self, new: Sequence[float]) -> None:
+        theirs = self._user_schedulers() if self._has_cuts or self._warmup else []
+        if self._has_cuts and not self._warned_of_undone_cuts:
+            self._warn_if_cuts_undone(theirs, new)
+        # A scheduler that multiplies the rate has multiplied the warm-up's share with it.
+        includes_share = self._warmup and theirs and not any(map(schedulers.overwrites, theirs))
+        for rate, applied, share in zip(self._rates, new, self._warmup_shares(), strict=False):
+            if applied != rate.applied:
+                rate.set_by_user(applied, full=applied / share if includes_share else applied)
+
+    def _user_schedulers(self) -> list[Scheduler]:
+        handed_over = [managed.scheduler for managed in self._managed if managed.stepped_by_user]
+        return [*self.unmanaged_schedulers, *handed_over]
+
+    def _warn_if_cuts_undone(self, theirs: Sequence[Scheduler], new: Sequence[float]) -> None:
+        culprits = [type(each).__name__ for each in theirs if schedulers.overwrites(each)]
+        pairs = zip(self._rates, new, strict=False)
+        if not theirs and any(rate.scale < 1 and now > rate.applied for rate, now in pairs):
+            culprits = ["loop"]
+        if culprits:
+            self._warned_of_undone_cuts = True
+            _log.warning(_CUTS_UNDONE, culprits[0])
 
 
-def _position(schedule: Schedule) -> int:
-    return int(getattr(schedulers.members(schedule.scheduler)[0], "last_epoch", 0))
-
-
-def _eager(hook: Callable[..., None]) -> Callable[..., None]:
+def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
     """Keep a hook out of a compiled optimizer step, at no cost to one that is not compiled."""
     untraced = torch.compiler.disable(hook)
 
-    def call(*args: Any) -> None:
-        (untraced if torch.compiler.is_compiling() else hook)(*args)
+    def call(*args: object) -> None:
+        if torch.compiler.is_compiling():
+            untraced(*args)
+        else:
+            hook(*args)
 
     return call

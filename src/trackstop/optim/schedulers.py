@@ -5,83 +5,127 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import (
+    ChainedScheduler,
+    CyclicLR,
+    LRScheduler,
+    MultiStepLR,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+    StepLR,
+)
 
-from trackstop.controllers.decay import Schedule
+from trackstop.compat.torch_optim import inner_schedulers, sequential_milestones
+from trackstop.controllers.decay import Schedule, Scheduler
 from trackstop.optim.optimizers import bare
 
 # StepLR never runs out of drops; those that take the rate below this share bring no more gains.
 _SMALLEST_USEFUL_SHARE = 1e-3
 
 
-def as_schedule(scheduler: Any) -> Schedule:
+def as_schedule(scheduler: Scheduler) -> Schedule:
     """Pair a bare scheduler with the moment at which its kind is stepped."""
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+    if isinstance(scheduler, ReduceLROnPlateau):
         return Schedule(scheduler, every="check")
-    inner = [scheduler, *getattr(scheduler, "_schedulers", [])]
-    per_step = any(isinstance(s, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) for s in inner)
+    parts = [scheduler, *inner_schedulers(scheduler)]
+    per_step = any(isinstance(part, OneCycleLR | CyclicLR) for part in parts)
     return Schedule(scheduler, every="step" if per_step else "epoch")
 
 
-def settings_of(scheduler: Any) -> dict[str, Any]:
+def settings_of(scheduler: Scheduler) -> dict[str, object]:
     """The constructor's arguments that a scheduler keeps as plain values."""
-    names = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
-    kept = {name: value for name, value in vars(scheduler).items() if name in names}
-    if isinstance(milestones := kept.get("milestones"), dict):
-        kept["milestones"] = sorted(milestones)
-    return {k: v for k, v in kept.items() if isinstance(v, int | float | str | list | tuple)}
+    arguments = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
+    settings: dict[str, object] = {}
+    for name, value in vars(scheduler).items():
+        if name == "milestones" and isinstance(value, dict):  # MultiStepLR keeps a Counter.
+            value = sorted(value)
+        if name in arguments and isinstance(value, int | float | str | list | tuple):
+            settings[name] = value
+    return settings
 
 
-def drops_left(scheduler: Any, within: float) -> int:
-    """How many drops a step schedule makes in its next `within` steps."""
-    return _drops(scheduler, scheduler.last_epoch, scheduler.last_epoch + within)
+def position(scheduler: Scheduler) -> int:
+    """How many times `scheduler` has been stepped; 0 if it does not count."""
+    return int(getattr(_stepped_together(scheduler)[0], "last_epoch", 0))
 
 
-def _drops(scheduler: Any, after: float, until: float) -> int:
-    if isinstance(scheduler, lr_scheduler.SequentialLR):
-        starts, ends = [0, *scheduler._milestones], [*scheduler._milestones, math.inf]
-        stages = zip(scheduler._schedulers, starts, ends, strict=True)
-        return sum(_drops(s, after - start, min(until, end) - start) for s, start, end in stages)
-    if isinstance(scheduler, lr_scheduler.MultiStepLR) and scheduler.gamma < 1:
-        return sum(after < milestone <= until for milestone in scheduler.milestones)
-    if isinstance(scheduler, lr_scheduler.StepLR) and 0 < scheduler.gamma < 1 < scheduler.step_size:
-        useful = math.ceil(round(math.log(_SMALLEST_USEFUL_SHARE, scheduler.gamma), 6))
-        last = min(until, useful * scheduler.step_size) // scheduler.step_size
-        return int(max(0, last - max(after, 0) // scheduler.step_size))
+def drops_left(scheduler: Scheduler, within: float) -> int:
+    """How many drops the step schedules in `scheduler` make in its next `within` steps."""
+    return sum(
+        _drops_between(part, position(part), position(part) + within)
+        for part in _stepped_together(scheduler)
+    )
+
+
+def _stepped_together(scheduler: Scheduler) -> Sequence[Scheduler]:
+    """The parts of a chain, which has no count of its own; any other scheduler alone."""
+    if isinstance(scheduler, ChainedScheduler):
+        return inner_schedulers(scheduler) or [scheduler]
+    return [scheduler]
+
+
+def _drops_between(scheduler: Scheduler, after: float, until: float) -> int:
+    """The drops at steps later than `after`, up to and including `until`."""
+    if isinstance(scheduler, SequentialLR):
+        return _drops_of_stages(scheduler, after, until)
+    if isinstance(scheduler, MultiStepLR) and scheduler.gamma < 1:
+        return len([step for step in scheduler.milestones if after < step <= until])
+    if isinstance(scheduler, StepLR) and 0 < scheduler.gamma < 1 and scheduler.step_size > 1:
+        useful_drops = math.ceil(round(math.log(_SMALLEST_USEFUL_SHARE, scheduler.gamma), 6))
+        drops_by_end = min(until, useful_drops * scheduler.step_size) // scheduler.step_size
+        drops_so_far = max(after, 0) // scheduler.step_size
+        return int(max(0, drops_by_end - drops_so_far))
     return 0
 
 
-def members(scheduler: Any) -> list[Any]:
-    """The schedulers that one step of `scheduler` advances; a chain has no count of its own."""
-    chained = isinstance(scheduler, lr_scheduler.ChainedScheduler)
-    return list(scheduler._schedulers) if chained else [scheduler]
+def _drops_of_stages(scheduler: SequentialLR, after: float, until: float) -> int:
+    """Each stage counts its own steps from 0, and ends where the next one starts."""
+    stages, milestones = inner_schedulers(scheduler), sequential_milestones(scheduler)
+    if not stages or milestones is None:
+        return 0
+    starts, ends = [0, *milestones], [*milestones, math.inf]
+    return sum(
+        _drops_between(stage, after - start, min(until, end) - start)
+        for stage, start, end in zip(stages, starts, ends, strict=True)
+    )
 
 
-def attached_to(optimizers: Sequence[Optimizer]) -> list[Any]:
-    """The outermost live schedulers of these optimizers, which keep no list of them."""
+def attached_to(optimizers: Sequence[Optimizer]) -> list[Scheduler]:
+    """The outermost live schedulers of these optimizers. It searches the heap: keep the answer.
+
+    An optimizer has no link to its schedulers. `initial_lr` in its groups does not say which kind
+    left it, and ReduceLROnPlateau leaves none. Nor do the rates show whether a lower one was
+    multiplied, which keeps a cut, or overwritten, which undoes it. So without the search, users
+    would lose the warnings that their scheduler undoes `decay` or would restart at a resume.
+    """
     if not optimizers:
         return []
-    found = [
-        each
-        for each in gc.get_objects()
-        if type.__subclasscheck__(lr_scheduler.LRScheduler, type(each))
-        and bare(getattr(each, "optimizer", None)) in optimizers
-    ]
-    inner = [member for each in found for member in getattr(each, "_schedulers", [])]
-    return [each for each in found if each not in inner]
+    # By type, since isinstance would evaluate every lazy proxy that it meets.
+    live = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+    attached = [each for each in live if bare(getattr(each, "optimizer", None)) in optimizers]
+    nested = [inner for each in attached for inner in inner_schedulers(each)]
+    return [each for each in attached if each not in nested]
 
 
-def overwrites(scheduler: Any) -> bool:
+def overwrites(scheduler: Scheduler) -> bool:
     """Whether a scheduler sets rates by a formula of its own, whatever they have become."""
-    if inner := getattr(scheduler, "_schedulers", None):
-        return isinstance(scheduler, lr_scheduler.SequentialLR) or any(map(overwrites, inner))
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+    if isinstance(scheduler, ReduceLROnPlateau):
         return False
+    if isinstance(scheduler, SequentialLR) or not isinstance(scheduler, LRScheduler):
+        return True
+    if inner := inner_schedulers(scheduler):
+        return any(overwrites(each) for each in inner)
+    return _ignores_present_rate(scheduler)
+
+
+def _ignores_present_rate(scheduler: LRScheduler) -> bool:
+    """Ask for the next rate twice, with two different rates in the optimizer."""
     group = scheduler.optimizer.param_groups[0]
     rate = group["lr"]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # get_lr warns when it is called from outside.
         try:
             first = float(scheduler.get_lr()[0])
             group["lr"] = rate + 1

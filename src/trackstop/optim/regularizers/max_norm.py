@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.parameter import is_lazy
 
 from trackstop.errors import require_int, require_number
@@ -15,7 +14,9 @@ from trackstop.optim.regularizers.selection import Selection, Weight
 _UNITS_IN_ROWS = (
     nn.Linear,
     nn.Bilinear,
-    _ConvNd,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
     nn.Embedding,
     nn.EmbeddingBag,
     nn.RNNBase,
@@ -34,16 +35,26 @@ class Units:
 
 @dataclass(frozen=True)
 class MaxNorm:
-    """After each optimizer step, scale down each unit's incoming weights to a norm of `limit`.
+    """Keep the norm of each unit's incoming weights at or below `limit`. Pass it as `regularize`.
 
-    Units within the limit stay as they are. Biases, normalisation layers and other parameters of
-    one dimension have no units, and are left out.
+    After each optimizer step, units over the limit are scaled down, and the others stay as they
+    are. A unit is a row of a linear, recurrent or attention layer, an output channel of a
+    convolution, or one vector of an embedding. Biases, normalisation layers and other parameters
+    of one dimension have no units, and are left out.
 
     Args:
-        limit: The largest Euclidean norm.
+        limit: The largest Euclidean norm, above 0.
         dim: The dimension that counts the units, for parameters outside torch's own layers.
-        include: Names or module types to cover; by default everything.
-        exclude: Names or module types to leave out.
+        include: The names (with ``*`` and ``?``) or module types to cover; by default all.
+        exclude: The names or module types to leave out.
+
+    Example:
+        >>> import torch, trackstop as ts
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+        >>> regularizer = ts.MaxNorm(3.0, exclude="1")
+        >>> [weight.name for weight in regularizer.select(model)]
+        ['0.weight']
+        >>> run = ts.track(model, optimizer, regularize=regularizer)  # doctest: +SKIP
     """
 
     limit: float
@@ -81,10 +92,11 @@ class MaxNorm:
 
     def project(self, weight: Tensor, units: Units) -> None:
         """Scale down, in place, the units that are over the limit."""
-        dim = units.dim
+        unit_dims = [units.dim]
         if units.groups > 1:
-            weight, dim = weight.unflatten(0, (units.groups, -1)), dim + 1
-        others = [d for d in range(1 if units.groups > 1 else 0, weight.ndim) if d != dim]
+            weight = weight.unflatten(0, (units.groups, -1))
+            unit_dims = [0, units.dim + 1]
+        others = [dim for dim in range(weight.ndim) if dim not in unit_dims]
         norms = torch.linalg.vector_norm(widened(weight), dim=others, keepdim=True)
         weight.mul_(norms.div(self.limit).clamp_min(1).reciprocal())
 
@@ -92,7 +104,7 @@ class MaxNorm:
         layer = weight.layer
         if weight.derived:
             raise selection.refuse(self, weight, "its layer computes the real weight from it")
-        if isinstance(layer, _ConvTransposeNd):
+        if isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
             return Units(1, layer.groups)
         if isinstance(layer, _UNITS_IN_ROWS):
             return Units(0)

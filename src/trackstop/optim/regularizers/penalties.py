@@ -16,15 +16,7 @@ from trackstop.optim.regularizers.selection import Selection, Weight
 
 @dataclass(frozen=True, kw_only=True)
 class Penalty(ABC):
-    """The options that all penalties share.
-
-    Args:
-        reduction: "mean" divides by the number of selected trainable weights.
-        include: Names or module types to cover; by default everything.
-        exclude: Names or module types to leave out.
-        biases: Also cover biases.
-        norms: Also cover normalisation layers.
-    """
+    """What `L1`, `L2` and `ElasticNet` share. Each of them describes these options."""
 
     reduction: Literal["sum", "mean"] = "sum"
     include: Selection = None
@@ -69,23 +61,43 @@ class Penalty(ABC):
         """What the reduction multiplies the sums by."""
         if self.reduction == "sum":
             return 1.0
-        return 1 / max(1, sum(weight.numel() for weight in selected if weight.requires_grad))
+        trainable = sum(weight.numel() for weight in selected if weight.requires_grad)
+        return 1 / max(1, trainable)
 
     def value(self, weights: Sequence[Tensor]) -> Tensor:
         """The penalty of `weights`, before the reduction."""
         l1, l2 = self.coefficients
         if not l2:
             return l1 * total(weights, torch.abs)
-        squares = l2 * total(weights, torch.square)
-        return l1 * total(weights, torch.abs) + squares if l1 else squares
+        if not l1:
+            return l2 * total(weights, torch.square)
+        return l1 * total(weights, torch.abs) + l2 * total(weights, torch.square)
 
 
 @dataclass(frozen=True)
 class L1(Penalty):
-    """``strength * sum(|w|)``.
+    """A penalty of ``strength * sum(|w|)``, which drives weights to zero. Pass it as `regularize`.
 
-    With `proximal`, the gradient is left alone, and after each optimizer step every weight moves
-    ``lr * strength`` towards zero and stops there, which gives exact zeros.
+    Its gradient is added before each optimizer step, so the loop and its loss stay as they are.
+
+    Args:
+        strength: The factor of the sum, at least 0.
+        proximal: Leave the gradient alone. After each optimizer step, move every weight
+            ``lr * strength`` towards zero and stop there, which gives exact zeros.
+        reduction: "mean" divides the penalty by the number of selected trainable weights.
+        include: The names (with ``*`` and ``?``) or module types to cover; by default all.
+        exclude: The names or module types to leave out.
+        biases: Also cover biases.
+        norms: Also cover normalisation layers.
+
+    Example:
+        >>> import torch, trackstop as ts
+        >>> model = torch.nn.Linear(2, 1)
+        >>> _ = torch.nn.init.constant_(model.weight, 2.0)
+        >>> regularizer = ts.L1(0.25)
+        >>> regularizer.penalty(model).item()
+        1.0
+        >>> run = ts.track(model, optimizer, regularize=regularizer)  # doctest: +SKIP
     """
 
     strength: float
@@ -105,7 +117,28 @@ class L1(Penalty):
 
 @dataclass(frozen=True)
 class L2(Penalty):
-    """``strength / 2 * sum(w**2)``, whose gradient is that of SGD's ``weight_decay=strength``."""
+    """A penalty of ``strength / 2 * sum(w**2)``, which keeps weights small.
+
+    Pass it as `regularize`. Its gradient, which is that of SGD's ``weight_decay=strength``, is
+    added before each optimizer step, so the loop and its loss stay as they are.
+
+    Args:
+        strength: The factor of half the sum, at least 0.
+        reduction: "mean" divides the penalty by the number of selected trainable weights.
+        include: The names (with ``*`` and ``?``) or module types to cover; by default all.
+        exclude: The names or module types to leave out.
+        biases: Also cover biases.
+        norms: Also cover normalisation layers.
+
+    Example:
+        >>> import torch, trackstop as ts
+        >>> model = torch.nn.Linear(2, 1)
+        >>> _ = torch.nn.init.constant_(model.weight, 2.0)
+        >>> regularizer = ts.L2(0.5, exclude=torch.nn.Embedding)
+        >>> regularizer.penalty(model).item()
+        2.0
+        >>> run = ts.track(model, optimizer, regularize=regularizer)  # doctest: +SKIP
+    """
 
     strength: float
 
@@ -121,7 +154,29 @@ class L2(Penalty):
 
 @dataclass(frozen=True)
 class ElasticNet(Penalty):
-    """``l1 * sum(|w|) + l2 * sum(w**2)``."""
+    """A penalty of ``l1 * sum(|w|) + l2 * sum(w**2)``, for weights that are sparse and small.
+
+    Pass it as `regularize`. Its gradient is added before each optimizer step, so the loop and its
+    loss stay as they are.
+
+    Args:
+        l1: The factor of the sum of magnitudes, at least 0.
+        l2: The factor of the sum of squares, at least 0. Unlike `L2`'s strength, it is not halved.
+        reduction: "mean" divides the penalty by the number of selected trainable weights.
+        include: The names (with ``*`` and ``?``) or module types to cover; by default all.
+        exclude: The names or module types to leave out.
+        biases: Also cover biases.
+        norms: Also cover normalisation layers.
+
+    Example:
+        >>> import torch, trackstop as ts
+        >>> model = torch.nn.Linear(2, 1)
+        >>> _ = torch.nn.init.constant_(model.weight, 2.0)
+        >>> regularizer = ts.ElasticNet(l1=0.25, l2=0.5)
+        >>> regularizer.penalty(model).item()
+        5.0
+        >>> run = ts.track(model, optimizer, regularize=regularizer)  # doctest: +SKIP
+    """
 
     l1: float
     l2: float

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from torch import nn
 from torch.jit import ScriptModule
-from torch.nn.modules.batchnorm import _NormBase
 
+from trackstop.compat.torch_optim import children_by_every_name
 from trackstop.errors import require
 from trackstop.model.unwrap import unwrap
 
@@ -17,7 +17,24 @@ Selector = str | type[nn.Module]
 Selection = Selector | Sequence[Selector] | None
 """Names (with ``*`` and ``?``) or module types. A module stands for everything inside it."""
 
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.LazyBatchNorm1d,
+    nn.LazyBatchNorm2d,
+    nn.LazyBatchNorm3d,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
+    nn.LazyInstanceNorm1d,
+    nn.LazyInstanceNorm2d,
+    nn.LazyInstanceNorm3d,
+    nn.SyncBatchNorm,
+    nn.LayerNorm,
+    nn.GroupNorm,
+    nn.RMSNorm,
+)
 _NORM_NAME = re.compile(r"Norm(?![a-z])")
 
 
@@ -66,8 +83,10 @@ class Weight(Place):
             return True
         # A scripted layer keeps only the name of its class.
         kind = getattr(self.layer, "original_name", type(self.layer).__name__)
-        named = _NORM_NAME.search(kind) is not None
-        return named and sum(size > 1 for size in self.tensor.shape) <= 1
+        if not _NORM_NAME.search(kind):
+            return False
+        long_dims = [size for size in self.tensor.shape if size > 1]
+        return len(long_dims) <= 1
 
 
 P = TypeVar("P", bound=Place)
@@ -96,8 +115,8 @@ def layers(model: nn.Module) -> list[Place]:
             yield from walk(name, path, inner)
             return
         yield Place(name, path)
-        for key, child in module._modules.items():
-            if child is not None and not any(child is holder for holder in path):
+        for key, child in children_by_every_name(module):
+            if not any(child is ancestor for ancestor in path):
                 yield from walk(f"{name}.{key}" if name else key, path, child)
 
     return list(walk("", (), model))
@@ -105,12 +124,14 @@ def layers(model: nn.Module) -> list[Place]:
 
 def weights(model: nn.Module) -> list[Weight]:
     """Every parameter that a gradient could train, once for each place where it is used."""
-    return [
-        _weight(place, key, tensor)
-        for place in layers(model)
-        for key, tensor in place.path[-1]._parameters.items()
-        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
-    ]
+    found = []
+    for place in layers(model):
+        # Called on the base class, since a model may override it to list other parameters.
+        own = nn.Module.named_parameters(place.path[-1], recurse=False, remove_duplicate=False)
+        for key, tensor in own:
+            if tensor.is_floating_point() or tensor.is_complex():
+                found.append(_weight(place, key, tensor))
+    return found
 
 
 def choose(places: Sequence[P], include: Selection, exclude: Selection) -> list[P]:
@@ -143,10 +164,11 @@ def tensors(chosen: Sequence[Weight]) -> list[nn.Parameter]:
 
 def refuse(regularizer: object, place: Place, why: str, other_fix: str = "") -> ValueError:
     """The error for a weight or layer on which `regularizer` cannot be right."""
-    return ValueError(
-        f"{type(regularizer).__name__} cannot act on {place.name!r}: {why}. "
-        f"Pass exclude={place.name!r}{', or ' if other_fix else ''}{other_fix}."
-    )
+    fix = f"exclude={place.name!r}"
+    if other_fix:
+        fix += f", or {other_fix}"
+    kind = type(regularizer).__name__
+    return ValueError(f"{kind} cannot act on {place.name!r}: {why}. Pass {fix}.")
 
 
 def _selectors(selection: Selection) -> Sequence[Selector]:
@@ -159,8 +181,10 @@ def _weight(place: Place, key: str, tensor: nn.Parameter) -> Weight:
     name = f"{place.name}.{key}" if place.name else key
     parts = name.split(".")
     if "parametrizations" in parts[:-2]:
-        below = parts[parts.index("parametrizations") :]
-        return Weight(name, place.path, tensor, place.path[-len(below)], below[1], True)
+        # As in "<layer>.parametrizations.weight.original".
+        below_layer = parts[parts.index("parametrizations") :]
+        layer = place.path[-len(below_layer)]
+        return Weight(name, place.path, tensor, layer, attribute=below_layer[1], derived=True)
     layer = place.path[-1]
     # Pruning and the older weight_norm and spectral_norm leave `weight` as a plain attribute.
     stem, _, suffix = key.rpartition("_")

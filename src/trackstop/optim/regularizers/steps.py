@@ -10,9 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from trackstop.compat.torch_optim import (
+    add_all,
+    clamp_all,
+    multiply_all,
+    run_hook_first,
+    scaled_signs,
+)
 from trackstop.errors import TrackstopError
 from trackstop.model.shards import is_sharded, local
-from trackstop.optim.optimizers import is_built_in, is_inner_step
+from trackstop.optim.optimizers import is_built_in, is_inner_step, overrides_step
 from trackstop.optim.regularizers.max_norm import MaxNorm, Units
 from trackstop.optim.regularizers.penalties import Penalty
 
@@ -42,6 +49,7 @@ class StepHooks:
     def __init__(self, plan: Plan, optimizer: Optimizer) -> None:
         self._plan = plan
         self._optimizer = optimizer
+        self._overrides_step = overrides_step(optimizer)
         self._batch_skipped = False
         self.stepped = False
 
@@ -50,24 +58,25 @@ class StepHooks:
         if self._plan.gradients:
             undo.enter_context(self._optimizer.register_step_pre_hook(self._before))
         handle = undo.enter_context(self._optimizer.register_step_post_hook(self._after))
-        # First in line: later hooks may move the rate on, or average the weights.
-        hooks: Any = handle.hooks_dict_ref()
-        hooks.move_to_end(handle.id, last=False)
+        run_hook_first(handle)  # Later hooks may change the rate, or average the weights.
 
     def _before(
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if is_inner_step(self._optimizer):
+        if self._overrides_step and is_inner_step(self._optimizer):
             return None
         # A closure clears and recomputes the gradients, so the penalty has to follow it.
         if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": partial(self._evaluate, kwargs["closure"])}
+            return args, {**kwargs, "closure": partial(self._call_with_penalty, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], partial(self._evaluate, args[1]), *args[2:]), kwargs
+            return (args[0], partial(self._call_with_penalty, args[1]), *args[2:]), kwargs
         self._add_gradients()
         return None
 
-    def _evaluate(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call_with_penalty(
+        self, closure: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """Call the step's closure, and add the penalty to the gradients and loss that it made."""
         loss = closure(*args, **kwargs)
         groups = self._optimizer.param_groups
         # This is how Lightning skips a batch.
@@ -76,16 +85,19 @@ class StepHooks:
             return None
         self._add_gradients()
         # A line search needs the value that goes with the gradient; torch's others never read it.
-        searches = isinstance(self._optimizer, LBFGS) or not is_built_in(self._optimizer)
-        if not (searches and isinstance(loss, Tensor | float)):
-            return loss
-        with torch.no_grad():
-            extra = sum(
-                penalty.value(batch).item() * penalty.share(selected) * _direction(group)
-                for penalty, selected in self._plan.gradients
-                for group, batch in self._batches(selected)
-            )
-        return loss + extra
+        may_read_loss = isinstance(self._optimizer, LBFGS) or not is_built_in(self._optimizer)
+        if may_read_loss and isinstance(loss, Tensor | float):
+            return loss + self._penalty_value()
+        return loss
+
+    @torch.no_grad()
+    def _penalty_value(self) -> float:
+        value = 0.0
+        for penalty, selected in self._plan.gradients:
+            share = penalty.share(selected)
+            for group, batch in self._batches(selected):
+                value += penalty.value(batch).item() * share * _direction(group)
+        return value
 
     @torch.no_grad()
     def _add_gradients(self) -> None:
@@ -102,13 +114,14 @@ class StepHooks:
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         self.stepped = True
         skipped, self._batch_skipped = self._batch_skipped, False
-        if skipped or is_inner_step(self._optimizer):
+        if skipped or (self._overrides_step and is_inner_step(optimizer)):
             return
         for penalty, selected in self._plan.shrinks:
-            strength = penalty.coefficients[0] * penalty.share(selected)
+            strength: float | Tensor = penalty.coefficients[0] * penalty.share(selected)
             # A fused optimizer is called even when GradScaler skips the step.
-            if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
-                strength = strength * (found_inf == 0)
+            found_inf = getattr(optimizer, "found_inf", None)
+            if found_inf is not None:
+                strength = torch.where(found_inf == 0, strength, 0.0)
             for group, batch in self._batches(selected):
                 _shrink([local(weight) for weight in batch], group["lr"], strength)
         for constraint, selected, layouts in self._plan.limits:
@@ -125,7 +138,8 @@ class StepHooks:
                 if id(weight) in wanted and weight.requires_grad:
                     alike.setdefault((weight.device, weight.dtype), []).append(weight)
             for (device, _), weights in alike.items():
-                for batch in _split(weights, _CPU_BATCH if device.type == "cpu" else _DEVICE_BATCH):
+                limit = _CPU_BATCH if device.type == "cpu" else _DEVICE_BATCH
+                for batch in _split(weights, limit):
                     yield group, batch
 
 
@@ -142,7 +156,9 @@ def _split(weights: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
             start, size = end, 0
 
 
-def _add_gradient(batch: list[Tensor], of_sign: float, of_weight: float, scale: Any) -> None:
+def _add_gradient(
+    batch: list[Tensor], of_sign: float, of_weight: float, scale: Tensor | None
+) -> None:
     """Add ``(of_sign * sign(w) + of_weight * w) * scale`` to each gradient."""
     grads = [_gradient(weight) for weight in batch]
     weights = [local(weight) for weight in batch]
@@ -152,15 +168,11 @@ def _add_gradient(batch: list[Tensor], of_sign: float, of_weight: float, scale: 
                 "A scaled penalty could overflow float16 gradients after GradScaler has checked "
                 "them. Keep the parameters in float32 and use torch.autocast."
             )
-        scale = scale.to(weights[0].device, non_blocking=weights[0].is_cuda).reshape(())
+        scale = _scalar_on(weights[0].device, scale)
     if of_weight:
-        terms = weights if scale is None else torch._foreach_mul(weights, scale)
-        torch._foreach_add_(grads, terms, alpha=of_weight)
+        add_all(grads, weights if scale is None else multiply_all(weights, scale), of_weight)
     if of_sign:
-        signs = torch._foreach_sign(weights)
-        if scale is not None:
-            torch._foreach_mul_(signs, scale)
-        torch._foreach_add_(grads, signs, alpha=of_sign)
+        add_all(grads, scaled_signs(weights, scale), of_sign)
 
 
 def _gradient(weight: Any) -> Tensor:
@@ -180,18 +192,17 @@ def _gradient(weight: Any) -> Tensor:
 
 def _shrink(weights: list[Tensor], rate: float | Tensor, strength: float | Tensor) -> None:
     """Move each weight ``rate * strength`` towards zero, but not past it."""
-    if isinstance(rate, Tensor) or isinstance(strength, Tensor):
-        # Reading these as numbers would make the host wait for the device.
-        device = weights[0].device
-        rate, strength = (
-            each.to(device, non_blocking=device.type == "cuda").reshape(())
-            if isinstance(each, Tensor)
-            else each
-            for each in (rate, strength)
-        )
-        reach = rate * strength
-        moves = [weight.clamp(-reach, reach) for weight in weights]  # type: ignore[arg-type]
+    # Reading a tensor as a number would make the host wait for the device.
+    if isinstance(rate, Tensor):
+        rate = _scalar_on(weights[0].device, rate)
+    if isinstance(strength, Tensor):
+        strength = _scalar_on(weights[0].device, strength)
+    distance = rate * strength
+    if isinstance(distance, Tensor):
+        add_all(weights, [weight.clamp(-distance, distance) for weight in weights], -1)
     else:
-        moves = list(torch._foreach_clamp_max(weights, rate * strength))
-        torch._foreach_clamp_min_(moves, -rate * strength)
-    torch._foreach_sub_(weights, moves)
+        add_all(weights, clamp_all(weights, distance), -1)
+
+
+def _scalar_on(device: torch.device, value: Tensor) -> Tensor:
+    return value.to(device, non_blocking=device.type == "cuda").reshape(())

@@ -9,8 +9,10 @@ import click
 
 from trackstop.cli import options
 from trackstop.cli.retries import few_retries
+from trackstop.compat.mlflow import server_app
 from trackstop.errors import TrackstopError
 from trackstop.store.uris import redact
+from trackstop.system.shell import shell_command
 
 _HOST, _PORT = "127.0.0.1", 5000
 
@@ -66,24 +68,15 @@ def _listen(port: int | None) -> socket.socket:
 
 
 def _serve(uri: str, listener: socket.socket) -> None:
-    """Be the one worker that `mlflow ui` would start, so that no process can be left behind."""
-    os.environ.update(
-        # How `mlflow ui` configures a worker; see mlflow.server.constants, whose import is too
-        # late for this, as it sets up the app.
-        _MLFLOW_SERVER_FILE_STORE=uri,
-        _MLFLOW_SERVER_REGISTRY_STORE=os.environ.get("MLFLOW_REGISTRY_URI") or uri,
-        _MLFLOW_SERVER_ARTIFACT_ROOT="mlflow-artifacts:/",
-        _MLFLOW_SERVER_ARTIFACT_DESTINATION=os.environ.get(
-            "MLFLOW_ARTIFACTS_DESTINATION", "./mlartifacts"
-        ),
-        _MLFLOW_SERVER_SERVE_ARTIFACTS="true",
-        _MLFLOW_SGI_NAME="uvicorn",
-        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-    )
+    """Serve MLflow's UI from this process, until it is interrupted."""
     import uvicorn
 
     # MLflow's use of its web framework is nothing that the user can act on.
     warnings.filterwarnings("ignore", module=r"mlflow\.server\.")
-    app = "mlflow.server.fastapi_app:app"
+    app = server_app(uri)
+    if app is None:
+        port = str(listener.getsockname()[1])
+        command = shell_command("mlflow", "ui", "--backend-store-uri", redact(uri), "--port", port)
+        raise TrackstopError(f"Start the UI with `{command}`, and open the address above.")
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])

@@ -9,9 +9,8 @@ from urllib.parse import quote, urlencode
 import mlflow
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from mlflow.utils.credentials import get_default_host_creds
-from mlflow.utils.rest_utils import http_request
 
+from trackstop.compat.mlflow import server_version
 from trackstop.reports.ranking import Entry, differing_params, rank_runs
 from trackstop.store import names
 from trackstop.store.queries import Basis, choose_experiment, matching, plain_errors
@@ -105,4 +104,4 @@ def _release(uri: str) -> str:
     """The version of the MLflow that shows the UI."""
     if not is_served(uri):
         return str(mlflow.__version__)
-    return str(http_request(get_default_host_creds(uri), "/version", "GET").text)
+    return server_version(uri) or "unknown"

@@ -4,22 +4,25 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from mlflow.protos.databricks_pb2 import TEMPORARILY_UNAVAILABLE
-from mlflow.store.entities import PagedList
-from mlflow.utils.file_utils import local_file_uri_to_path
 
+from trackstop.compat.mlflow import SqlStore, sql_store
 from trackstop.errors import TrackstopError
 from trackstop.store.failures import brief
 from trackstop.store.uris import redact, resolve_uri, sqlite_file, sqlite_uri
 from trackstop.system.shell import shell_command
+
+if TYPE_CHECKING:
+    from mlflow.store.entities import PagedList
 
 T = TypeVar("T")
 
@@ -45,8 +48,8 @@ def connect(
             )
         _build(file)
     try:
-        if _DATABASE.match(uri):
-            _examine(uri)
+        if _DATABASE.match(uri) and (backend := sql_store()):
+            _check_database(uri, backend)
         return MlflowClient(uri)
     except (MlflowException, ImportError) as error:
         if advice := _advice(uri, error):
@@ -54,7 +57,7 @@ def connect(
         raise
 
 
-def every(search: Callable[..., PagedList[T]], **query: Any) -> Iterator[T]:
+def every(search: Callable[..., "PagedList[T]"], **query: object) -> Iterator[T]:
     """Yield the results of an MLflow search across all of its pages."""
     token = None
     while True:
@@ -68,59 +71,61 @@ def _is_built(file: Path) -> bool:
     return file.exists() and file.stat().st_size > 0
 
 
-def _examine(uri: str) -> None:
+def _check_database(uri: str, backend: SqlStore) -> None:
     """Look at a database before MLflow does.
 
     MLflow would retry a wrong password for minutes. It would also migrate an older store unasked,
     which no kill may interrupt and which locks the older clients out.
     """
     import sqlalchemy
-    from mlflow.store.db.utils import _all_tables_exist, create_sqlalchemy_engine
-    from mlflow.store.tracking import sqlalchemy_store  # noqa: F401 - declares the tables.
 
     try:
-        engine = create_sqlalchemy_engine(uri)
+        engine = backend.create_engine(uri)
     except (sqlalchemy.exc.ArgumentError, ValueError):
         raise MlflowException("It is an unsupported URI.") from None
     try:
-        other = sqlalchemy.inspect(engine).has_table("runs") and not _all_tables_exist(engine)
+        is_mlflows = sqlalchemy.inspect(engine).has_table("runs")
+        if is_mlflows and not backend.has_all_tables(engine):
+            raise MlflowException("Its database schema lacks tables.")
     except sqlalchemy.exc.DBAPIError as error:
-        raise MlflowException(brief(error.orig or error, uri), TEMPORARILY_UNAVAILABLE) from None
+        raise MlflowException(brief(error.orig or error, uri)) from None
     finally:
         engine.dispose()
-    if other:
-        raise MlflowException("Its database schema lacks tables.")
 
 
 def _build(file: Path) -> None:
-    """Create the schema under another name: MLflow's own creation survives no race or kill."""
-    import sqlalchemy
-    from mlflow.store.db.utils import _initialize_tables
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
+    """Create an SQLite store, one process at a time."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f"{file.name}.draft")
     lock = file.with_name(f"{file.name}.lock")
     with FileLock(lock):
         if not _is_built(file):
-            for stale in (draft, draft.with_name(f"{draft.name}-journal")):
-                stale.unlink(missing_ok=True)
-            # In memory, the hundreds of schema changes cost no disk syncs.
-            with closing(sqlite3.connect(":memory:")) as memory:
-                engine = sqlalchemy.create_engine(
-                    "sqlite://", creator=lambda: memory, poolclass=sqlalchemy.StaticPool
-                )
-                _initialize_tables(engine)
-                with closing(sqlite3.connect(draft)) as disk:
-                    memory.backup(disk)
-            # Opening a store adds the default experiment, which is a race too.
-            SqlAlchemyStore(sqlite_uri(draft), "./mlruns").engine.dispose()
-            draft.replace(file)
+            if backend := sql_store():
+                _build_atomically(file, backend)
+            else:
+                MlflowClient(sqlite_uri(file)).search_experiments(max_results=1)
     # Whoever still waits on the lock, or takes a new one, finds the store built.
-    try:
+    with suppress(PermissionError):  # On Windows, while another process has it open.
         lock.unlink(missing_ok=True)
-    except PermissionError:  # On Windows, while another process has it open.
-        return
+
+
+def _build_atomically(file: Path, backend: SqlStore) -> None:
+    """Create the schema under another name: MLflow's own creation survives no race or kill."""
+    import sqlalchemy
+
+    draft = file.with_name(f"{file.name}.draft")
+    for stale in (draft, draft.with_name(f"{draft.name}-journal")):
+        stale.unlink(missing_ok=True)
+    # In memory, the hundreds of schema changes cost no disk syncs.
+    with closing(sqlite3.connect(":memory:")) as memory:
+        engine = sqlalchemy.create_engine(
+            "sqlite://", creator=lambda: memory, poolclass=sqlalchemy.StaticPool
+        )
+        backend.create_tables(engine)
+        with closing(sqlite3.connect(draft)) as disk:
+            memory.backup(disk)
+    # Opening a store adds the default experiment, which is a race too.
+    backend.open(sqlite_uri(draft), "./mlruns").engine.dispose()
+    draft.replace(file)
 
 
 def _advice(uri: str, error: Exception) -> str | None:
@@ -137,7 +142,7 @@ def _advice(uri: str, error: Exception) -> str | None:
     if "not a database" in text:
         return f"The store {where} is not a database: name another, or move that file away."
     if "MLFLOW_ALLOW_FILE_STORE" in text:
-        source = Path(local_file_uri_to_path(uri))
+        source = Path(url2pathname(urlsplit(uri).path))
         target = sqlite_uri(source.with_name("mlflow.db"))
         convert = ["mlflow", "migrate-filestore", "--source", str(source), "--target", target]
         move = shell_command("trackstop", "sync", "--tracking-uri", target)

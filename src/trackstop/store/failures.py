@@ -7,8 +7,8 @@ from urllib.parse import unquote
 from trackstop.errors import TrackstopError
 from trackstop.store.uris import redact
 
-_DENIED = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED", 401, 403)
-_REFUSED = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST", 400, 413, 422)
+_DENIED_CODES = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED", 401, 403)
+_REFUSED_CODES = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST", 400, 413, 422)
 _GONE = re.compile(r"must be in the 'active' state|\bis deleted\b")
 # What databases, object stores and gateways say; MLflow drops the status of a JSON answer.
 _DENIAL = re.compile(
@@ -36,7 +36,9 @@ def code(error: BaseException) -> str | int | None:
 def is_refusal(error: BaseException) -> bool:
     """Whether the server will never take what was sent, though it would take other things."""
     text = str(error)
-    return code(error) in _REFUSED and not (_GONE.search(text) or _DATABASE_FAULT.search(text))
+    if _GONE.search(text) or _DATABASE_FAULT.search(text):
+        return False
+    return code(error) in _REFUSED_CODES
 
 
 def is_gone(error: BaseException) -> bool:
@@ -52,19 +54,19 @@ def diagnose(error: BaseException, uri: str) -> tuple[bool, str]:
 
 
 def _advice(error: BaseException, uri: str) -> str | None:
-    where, said, text = redact(uri), brief(error, uri), str(error)
+    where, gist, text = redact(uri), brief(error, uri), str(error)
     if isinstance(error, TrackstopError):
         return redact(text)
     if isinstance(error, ModuleNotFoundError):
-        return f"Delivery needs a package that is not installed ({said}): install it."
+        return f"Delivery needs a package that is not installed ({gist}): install it."
     if isinstance(error, PermissionError):
-        return f"Delivery is not permitted to use a file ({said}): get access to it."
+        return f"Delivery is not permitted to use a file ({gist}): get access to it."
     if _STORAGE_DENIAL.search(text):
         return (
-            f"The artifact store of {where} rejected the upload ({said}). Set AWS_ACCESS_KEY_ID "
+            f"The artifact store of {where} rejected the upload ({gist}). Set AWS_ACCESS_KEY_ID "
             "and AWS_SECRET_ACCESS_KEY, and MLFLOW_S3_ENDPOINT_URL if it is not Amazon's."
         )
-    if code(error) in _DENIED or _DENIAL.search(text):
+    if code(error) in _DENIED_CODES or _DENIAL.search(text):
         login = (
             "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
             if uri.startswith("http")
@@ -82,7 +84,7 @@ def _advice(error: BaseException, uri: str) -> str | None:
             "proxy in front of it, such as nginx's client_max_body_size."
         )
     if is_gone(error) or is_refusal(error):
-        return f"{where} refused the run: {said}."
+        return f"{where} refused the run: {gist}."
     return None
 
 

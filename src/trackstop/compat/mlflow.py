@@ -1,0 +1,147 @@
+"""MLflow's private names and internal modules.
+
+The training process imports this module and must not load MLflow, so every name is looked up
+when it is needed.
+"""
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from trackstop.compat.fallback import warn_missing
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from sqlalchemy import Engine
+
+_DB_UTILS = "mlflow.store.db.utils"
+_SQL_STORE = "mlflow.store.tracking.sqlalchemy_store"
+_EXAMPLE_FILE, _SERVING_FILE = "input_example.json", "serving_input_example.json"
+
+
+class ModelMetadata(Protocol):
+    """What is used here of an `mlflow.models.Model`."""
+
+    saved_input_example_info: Any
+
+
+@dataclass(frozen=True)
+class SqlStore:
+    """The parts of MLflow's SQL back end that its client does not offer.
+
+    Attributes:
+        create_engine: Connects to a URI with MLflow's settings, such as MySQL's certificates.
+        has_all_tables: Whether a database has every table of the installed release.
+        create_tables: Creates the schema in a database.
+        open: Opens a URI with an artifact root, and returns a store that has an `engine`.
+    """
+
+    create_engine: Callable[[str], "Engine"]
+    has_all_tables: Callable[["Engine"], bool]
+    create_tables: Callable[["Engine"], None]
+    open: Callable[[str, str], Any]
+
+
+def active_experiment_id() -> str | None:
+    """The experiment that the script chose with `mlflow.set_experiment`, without a request."""
+    if "mlflow" not in sys.modules:
+        return None
+    fluent = sys.modules.get("mlflow.tracking.fluent")
+    # `set_experiment` also sets this variable, though a script may have inherited it instead.
+    return getattr(fluent, "_active_experiment_id", os.environ.get("MLFLOW_EXPERIMENT_ID") or None)
+
+
+def save_input_example(
+    model: ModelMetadata,
+    example: "NDArray[Any] | Mapping[str, NDArray[Any]]",
+    folder: str | os.PathLike[str],
+) -> None:
+    """Write `example` into a model's folder as `save_model` does, and name it in `model`."""
+    models = importlib.import_module("mlflow.models")
+    request = models.convert_input_example_to_serving_input(example)
+    inputs = json.loads(request)["inputs"]
+    Path(folder, _SERVING_FILE).write_text(request, encoding="utf-8")
+    Path(folder, _EXAMPLE_FILE).write_text(json.dumps(inputs), encoding="utf-8")
+    model.saved_input_example_info = {
+        "artifact_path": _EXAMPLE_FILE,
+        "serving_input_path": _SERVING_FILE,
+        "type": "ndarray",
+    }
+
+
+def sql_store() -> SqlStore | None:
+    """MLflow's SQL back end; None if this release keeps any part of it elsewhere."""
+    consequence = (
+        "a database is opened unchecked: MLflow may upgrade an older one in place, and runs that "
+        "start together may race to create a new one"
+    )
+    found = _find_all(
+        consequence,
+        f"{_DB_UTILS}.create_sqlalchemy_engine",
+        f"{_DB_UTILS}._all_tables_exist",
+        f"{_DB_UTILS}._initialize_tables",
+        f"{_SQL_STORE}.SqlAlchemyStore",  # Importing this module also declares the tables.
+    )
+    return SqlStore(*found) if found else None
+
+
+def server_version(uri: str) -> str | None:
+    """The release of the server at `uri`, asked with MLflow's credentials; None if unknown."""
+    found = _find_all(
+        "the UI opens with MLflow's own columns",
+        "mlflow.utils.credentials.get_default_host_creds",
+        "mlflow.utils.rest_utils.http_request",
+    )
+    if not found:
+        return None
+    credentials_for, request = found
+    return str(request(credentials_for(uri), "/version", "GET").text)
+
+
+def server_app(uri: str) -> Callable[..., Any] | None:
+    """The web application of `mlflow ui` for the store `uri`; None if it cannot be set up.
+
+    `mlflow ui` hands these settings to its workers in the environment, which this changes. Being
+    that worker means that no process can be left behind.
+    """
+    settings = {
+        "_MLFLOW_SERVER_FILE_STORE": uri,
+        "_MLFLOW_SERVER_REGISTRY_STORE": os.environ.get("MLFLOW_REGISTRY_URI") or uri,
+        "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
+        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": os.environ.get(
+            "MLFLOW_ARTIFACTS_DESTINATION", "./mlartifacts"
+        ),
+        "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
+    }
+    # First, because importing anything from mlflow.server sets up the application.
+    os.environ.update(settings)
+    os.environ.update(_MLFLOW_SGI_NAME="uvicorn", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    consequence = "`trackstop ui` cannot serve the store itself"
+    found = _find_all(consequence, "mlflow.server.fastapi_app.app", "mlflow.server.constants")
+    if not found:
+        return None
+    app: Callable[..., Any] = found[0]
+    known_variables = list(vars(found[1]).values())
+    for variable in settings:
+        if variable not in known_variables:  # It would serve some other store, and say nothing.
+            warn_missing("MLflow", variable, consequence)
+            return None
+    return app
+
+
+def _find_all(consequence: str, *names: str) -> list[Any] | None:
+    """The objects with these dotted names; None, with a message, if any is gone."""
+    found = []
+    for name in names:
+        module, _, attribute = name.rpartition(".")
+        try:
+            found.append(getattr(importlib.import_module(module), attribute))
+        except (ImportError, AttributeError):
+            warn_missing("MLflow", name, consequence)
+            return None
+    return found

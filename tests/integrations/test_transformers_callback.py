@@ -86,6 +86,21 @@ def test_decay_multiplies_the_trainers_own_schedule(tmp_path, caplog):
     assert not [record for record in caplog.records if record.name == "trackstop"]
 
 
+def test_with_decay_the_trainers_schedule_is_checkpointed_and_given_back(tmp_path):
+    def attempt(curve):
+        callback = unshipped(tmp_path, decay=ts.ExponentialDecay(0.5))
+        arguments = {"num_train_epochs": 3, "logging_steps": 1, "save_strategy": "epoch"}
+        return trainer(tmp_path, curve, callback, **arguments)
+
+    with pytest.raises(RuntimeError, match="crash"):
+        attempt([1.0, RuntimeError("crash")]).train()
+    (second := attempt(CURVE)).train(resume_from_checkpoint=True)
+    rates = [entry["learning_rate"] for entry in second.state.log_history if "loss" in entry]
+    assert rates == pytest.approx([0.1 * (1 - n / 12) * 0.5 ** (n // 4) for n in range(12)])
+    assert type(second.lr_scheduler) is torch.optim.lr_scheduler.LambdaLR
+    assert second.lr_scheduler.last_epoch == 12
+
+
 @pytest.mark.parametrize(
     ("arguments", "epochs"),
     [

@@ -3,9 +3,9 @@
 import inspect
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 
@@ -18,8 +18,8 @@ from trackstop.run.run import Run
 from trackstop.run.track import track
 from trackstop.store.uris import resolve_uri
 
-# These are judged against the model, the optimizer and the params, which arrive with training.
-_LATER = ("stop", "decay", "regularize")
+# These are checked against the model, the optimizer and the params, which arrive with training.
+_CHECKED_AT_START = ("stop", "decay", "regularize")
 
 
 class Driver:
@@ -29,60 +29,65 @@ class Driver:
         options: Those of `track`.
         run: The run in progress.
         loaded: The `state` out of the checkpoint that training is about to resume from.
-        watched: The metrics that it judges, the monitor first.
-        held: During a validation, its metrics so far.
-        outcome: The result of the latest training, once it is over.
+        watched: The metrics that the run judges, the monitor first.
+        validation: During a validation, its metrics so far.
+        last_result: The result of the latest training, once it is over.
     """
 
     def __init__(self, options: Mapping[str, Any], resume: bool) -> None:
         expected = "True or False; the framework's checkpoint names the run, so no key is needed"
         require(isinstance(resume, bool), "resume", resume, expected)
-        known = inspect.signature(track).parameters.keys() - {"model", "optimizer", "state"}
-        for option in options:
-            require_choice("option", option, sorted(known))
-        track(torch.nn.Identity(), **{k: v for k, v in options.items() if k not in _LATER})
-        require_rules("stop", as_list(options.get("stop")))
+        _validate(options)
         self.options = dict(options)
         self.run: Run | None = None
-        self.watched: list[str] = []
         self.loaded: Mapping[str, Any] | None = None
-        self.held: dict[str, Any] | None = None
+        self.watched: list[str] = []
+        self.validation: dict[str, SupportsFloat] | None = None
+        self.last_result: Result | None = None
         self._resume = resume
-        self._state: dict[str, Any] = {}
-        self.outcome: Result | None = None
-        self._host: str | None = None
+        self._state_between_runs: dict[str, Any] = {}
+        self._logger_run: str | None = None
 
     @property
     def result(self) -> Result:
         """What happened in the latest training."""
-        if self.outcome is None:
+        if self.last_result is None:
             raise TrackstopError(
                 "The callback's result is there after training, in the processes that trained. "
                 "If the framework spawned those, read the outcome with ts.compare(experiment)."
             )
-        return self.outcome
+        return self.last_result
 
     def may_share(self, uri: str) -> bool:
-        """Whether the options leave the run's place to a logger whose store is `uri`."""
+        """Whether the options allow using the run of a logger whose store is `uri`."""
         given = self.options.get("tracking_uri")
-        placed = self.options.get("run_id") or self.options.get("nested")
-        return not placed and (given is None or resolve_uri(given) == resolve_uri(uri))
+        if self.options.get("run_id") or self.options.get("nested"):
+            return False
+        return given is None or resolve_uri(given) == resolve_uri(uri)
 
     def load(self, state: Mapping[str, Any] | None) -> None:
         """Prepare for a training, which resumes if `state` is given."""
-        self.loaded, self.outcome = state if self._resume else None, None
-        self._state = dict(self.loaded or {})
+        self.loaded = state if self._resume else None
+        self.last_result = None
+        self._state_between_runs = dict(self.loaded or {})
 
     def state(self) -> dict[str, Any]:
-        """Plain data for the framework's checkpoint. `host` is the run of its MLflow logger."""
-        return {"run": self.run.state_dict(), "host": self._host} if self.run else self._state
+        """Plain data for the framework's checkpoint. "host" is the run of its MLflow logger."""
+        if self.run is None:
+            return self._state_between_runs
+        return {"run": self.run.state_dict(), "host": self._logger_run}
+
+    @property
+    def checkpoint_logger_run(self) -> str | None:
+        """The run that the framework's MLflow logger had when the loaded checkpoint was saved."""
+        return self.loaded["host"] if self.loaded else None
 
     def begin(
         self,
         model: torch.nn.Module,
-        optimizer: Any,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
-        params: Mapping[str, Any],
+        params: Mapping[str, object],
         handles_sigterm: bool,
         **options: Any,
     ) -> None:
@@ -109,58 +114,83 @@ class Driver:
             raise
         if handles_sigterm and callable(handler) and _in_main_thread():
             signal.signal(signal.SIGTERM, handler)
-        rules = (getattr(rule, "monitor", None) for rule in leaves(as_list(merged.get("stop"))))
-        self.watched = [merged["monitor"], *filter(None, rules)]
-        self._host, self.loaded = options.get("run_id"), None
+        self.watched = [merged["monitor"]]
+        for rule in leaves(as_list(merged.get("stop"))):
+            if own_monitor := getattr(rule, "monitor", None):
+                self.watched.append(own_monitor)
+        self._logger_run = options.get("run_id")
+        self.loaded = None
 
     def reach(self, epoch: int, limit: int | None) -> bool:
         """Follow the framework into an epoch, and return whether training should stop."""
-        return bool(self.run and self.run._reach(epoch, limit).should_stop)
+        return self.run is not None and self.run._reach(epoch, limit).should_stop
 
-    def record(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+    def record(self, metrics: Mapping[str, object], step: int | None = None) -> None:
         """Take what the framework hands its loggers, for the next check or as points at `step`."""
         numbers = numeric(metrics)
-        if self.held is not None:
-            self.held |= numbers
+        if self.validation is not None:
+            self.validation |= numbers
         elif self.run:
-            self.run.log({k: v for k, v in numbers.items() if k not in self.watched}, step=step)
+            unwatched = {key: value for key, value in numbers.items() if key not in self.watched}
+            self.run.log(unwatched, step=step)
+
+    def begin_validation(self) -> None:
+        """Collect what is recorded from now on, instead of logging it."""
+        self.validation = {}
+
+    def end_validation(self) -> dict[str, SupportsFloat] | None:
+        """Return what was collected; None if no validation had begun."""
+        metrics, self.validation = self.validation, None
+        return metrics
 
     def check(self, metrics: Mapping[str, Any]) -> bool:
         """Judge a validation, and return whether training should stop."""
-        return bool(self.run and self.run.check(metrics).should_stop)
+        return self.run is not None and self.run.check(metrics).should_stop
 
     def end(self, error: BaseException | None = None) -> None:
         """Close the run, if one is open."""
-        if run := self.run:
-            self._state, self.run, self.held = self.state(), None, None
-            try:
-                run.__exit__(type(error) if error else None, error, None)
-            finally:
-                self.outcome = run.result
+        run = self.run
+        if run is None:
+            return
+        self._state_between_runs = self.state()
+        self.run = self.validation = None
+        try:
+            run.__exit__(type(error) if error else None, error, None)
+        finally:
+            self.last_result = run.result
 
 
-def numeric(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def _validate(options: Mapping[str, Any]) -> None:
+    """Raise now for whatever can be known without the model. Building a run starts nothing."""
+    known = inspect.signature(track).parameters.keys() - {"model", "optimizer", "state"}
+    for option in options:
+        require_choice("option", option, sorted(known))
+    checkable = {key: value for key, value in options.items() if key not in _CHECKED_AT_START}
+    track(torch.nn.Identity(), **checkable)
+    require_rules("stop", as_list(options.get("stop")))
+
+
+def numeric(metrics: Mapping[str, Any]) -> dict[str, SupportsFloat]:
     """The single numbers among a framework's metrics, without `epoch`, which the run keeps."""
-    return {
-        key: value
-        for key, value in metrics.items()
-        if key != "epoch"
-        and hasattr(value, "__float__")
-        and set(getattr(value, "shape", ())) <= {1}
-    }
+    return {key: value for key, value in metrics.items() if key != "epoch" and _is_number(value)}
+
+
+def _is_number(value: object) -> bool:
+    shape = getattr(value, "shape", ())
+    return hasattr(value, "__float__") and all(size == 1 for size in shape)
 
 
 @contextmanager
-def overridden(owner: object, method: str, replacement: Any) -> Iterator[None]:
+def overridden(owner: object, method: str, replacement: Callable[..., object]) -> Iterator[None]:
     """Replace a method of one object for the length of the block."""
-    own = vars(owner).get(method)
+    earlier_override = vars(owner).get(method)
     setattr(owner, method, replacement)
     try:
         yield
     finally:
         delattr(owner, method)
-        if own is not None:
-            setattr(owner, method, own)
+        if earlier_override is not None:
+            setattr(owner, method, earlier_override)
 
 
 def _in_main_thread() -> bool:

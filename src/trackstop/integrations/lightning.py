@@ -1,12 +1,16 @@
 """A Lightning callback that tracks `Trainer.fit`."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, SupportsFloat, Unpack
 
+from torch import Tensor, nn
+
+from trackstop.compat.lightning import logged_hyperparameters
 from trackstop.errors import require
 from trackstop.events import Result
 from trackstop.integrations.driver import Driver
 from trackstop.integrations.extras import needs
+from trackstop.integrations.options import CallbackOptions
 from trackstop.run.signals import Terminated
 
 with needs("lightning"):
@@ -15,33 +19,46 @@ with needs("lightning"):
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
     from trackstop.integrations.lightning_inputs import Rehearsal, servable
-    from trackstop.integrations.lightning_logs import Relay, SharedLogger
+    from trackstop.integrations.lightning_logs import RunLogger, SharedLogger
 
 
 class TrackstopCallback(EarlyStopping):
-    """Makes each `fit` a run, and each of its validations a check.
+    """Track a Lightning Trainer: each `fit` is a run, and each of its validations a check.
 
-    It derives from Lightning's stopper only for its turn: at the end of an epoch, stoppers run
-    after the module's hook has logged and before checkpoints are saved.
+    Afterwards the module holds the best weights, and `result` says what happened.
 
     Args:
         resume: False starts a new run even if `ckpt_path` holds one.
-        **options: Those of `track`, except `state`. The module's hyperparameters join `params`.
+        **options: The keyword options of `trackstop.track`, whose help describes each, except
+            `state`. `monitor` is a name given to `self.log`. The saved hyperparameters of the
+            module and the data module join `params`.
 
     Raises:
         ValueError: An option is wrong.
+
+    Example:
+        >>> import trackstop as ts
+        >>> callback = TrackstopCallback(stop=ts.EarlyStopping(7), register="digits")
+        >>> Trainer(callbacks=[callback]).fit(module, train_loader, val_loader)  # doctest: +SKIP
+        >>> callback.result.model_uri  # doctest: +SKIP
+        'models:/digits/1'
     """
+
+    # The base class only sets the order of calls: at the end of an epoch, Lightning calls stoppers
+    # after the module's hook has logged, and before checkpoints are saved.
 
     stopped_epoch = 0  # MLflow's autolog reads it from every stopper.
 
-    def __init__(self, *, resume: bool = True, **options: Any) -> None:
+    def __init__(self, *, resume: bool = True, **options: Unpack[CallbackOptions]) -> None:
         self._driver = Driver({"monitor": "val_loss", **options}, resume)
         self.monitor = self._driver.options["monitor"]
         self._undo = ExitStack()
         self._logger: SharedLogger | None = None
         self._rehearsal: Rehearsal | None = None
-        self._stale: Any = None  # The monitor's tensor that has had its turn.
-        self._waiting: dict[str, Any] | None = None  # A validation that lacked the monitor.
+        # Lightning never drops a metric, so a new value is known by being another tensor.
+        self._old_monitor: Tensor | None = None
+        # The metrics of a validation that has not been checked, because it lacked the monitor.
+        self._unchecked: dict[str, SupportsFloat] | None = None
 
     @property
     def result(self) -> Result:
@@ -62,10 +79,10 @@ class TrackstopCallback(EarlyStopping):
         if not self._driver.run:  # Lightning's tuners put back a checkpoint of the run itself.
             self._driver.load(state_dict)
         if self._logger and self._driver.loaded:
-            self._logger.return_to(state_dict["host"])
+            self._logger.return_to(self._driver.checkpoint_logger_run)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Forget the previous fit, and take up an MLFlowLogger."""
+        """Forget the previous fit, and share the run of an MLFlowLogger."""
         expected = "a Trainer of `lightning`, and import from it instead of `pytorch_lightning`"
         require(isinstance(trainer, Trainer), "trainer", type(trainer), expected)
         self._release()  # A tuner leaves a fit without its closing hooks.
@@ -77,8 +94,8 @@ class TrackstopCallback(EarlyStopping):
         """Open the run, now that the optimizers and any checkpoint are loaded."""
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        options = self._logger.options() if self._logger else {}
-        model: Any = pl_module
+        options: dict[str, Any] = self._logger.options() if self._logger else {}
+        model: nn.Module = pl_module
         if register := self._driver.options.get("register"):
             model, options["register"] = servable(pl_module, register)
         params = _hyperparameters(trainer)
@@ -89,43 +106,45 @@ class TrackstopCallback(EarlyStopping):
             self._rehearsal = Rehearsal(pl_module, wrapped=trainer.model is not pl_module)
             self._undo.callback(self._rehearsal.close)
         if not self._logger:
-            trainer.loggers.append(relay := Relay(self._driver, trainer))
-            self._undo.callback(trainer.loggers.remove, relay)
+            run_logger = RunLogger(self._driver, trainer)
+            trainer.loggers.append(run_logger)
+            self._undo.callback(trainer.loggers.remove, run_logger)
         self.on_train_epoch_start(trainer, pl_module)  # A resume within an epoch skips it.
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Tell the run of the epoch."""
         limit = None if trainer.max_epochs == -1 else trainer.max_epochs
-        trainer.should_stop |= self._driver.reach(trainer.current_epoch, limit)
+        if self._driver.reach(trainer.current_epoch, limit):
+            trainer.should_stop = True
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
         """After the first step, show the packager the module's inputs."""
         if rehearsal := self._rehearsal:
             self._rehearsal = None
             rehearsal.perform()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Note the monitor's value from before, since Lightning never drops a metric."""
-        self._stale = trainer.callback_metrics.get(self.monitor)
+        """Remember the monitor's value from before this validation."""
+        self._old_monitor = trainer.callback_metrics.get(self.monitor)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """What is logged from here on belongs to the check."""
         if self._driver.run:
-            self._driver.held = {}
+            self._driver.begin_validation()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check, unless the monitor is only logged at the end of the epoch."""
-        self._waiting, self._driver.held = self._driver.held, None
-        if self._waiting is not None:
-            self._check_if_fresh(trainer, pl_module, validated=True)
+        self._unchecked = self._driver.end_validation()
+        if self._unchecked is not None:
+            self._check_if_new(trainer, pl_module, validated=True)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check if validation did not log the monitor, or if there is no validation."""
-        if self._driver.run and (self._waiting is not None or not trainer.enable_validation):
+        if self._driver.run and (self._unchecked is not None or not trainer.enable_validation):
             if self.monitor not in trainer.callback_metrics:
                 self._driver.check(trainer.callback_metrics)  # Raises, and lists the keys.
-            self._check_if_fresh(trainer, pl_module, validated=False)
-        self._waiting = None
+            self._check_if_new(trainer, pl_module, validated=False)
+        self._unchecked = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Close the run, after Lightning's last checkpoint has saved the last weights."""
@@ -143,41 +162,46 @@ class TrackstopCallback(EarlyStopping):
         """Leave the trainer as it was."""
         self._release()
 
-    def _check_if_fresh(self, trainer: Trainer, module: LightningModule, validated: bool) -> None:
+    def _check_if_new(self, trainer: Trainer, module: LightningModule, validated: bool) -> None:
+        """Make a check if the monitor has been logged again."""
         logged = trainer.callback_metrics
-        if (value := logged.get(self.monitor)) is self._stale:
+        if logged.get(self.monitor) is self._old_monitor:
             return
         watched = {key: logged[key] for key in self._driver.watched if key in logged}
-        metrics, self._stale, self._waiting = (self._waiting or {}) | watched, value, None
-        with ExitStack() as averaged:
-            # Validation has scored the averaged weights, so those are the ones to keep.
-            for each in trainer.callbacks if validated else ():  # type: ignore[attr-defined]
-                if isinstance(each, WeightAveraging):
-                    each.on_validation_epoch_start(trainer, module)
-                    averaged.callback(each.on_validation_epoch_end, trainer, module)
-            trainer.should_stop |= self._driver.check(metrics)
+        metrics = {**(self._unchecked or {}), **watched}
+        self._old_monitor, self._unchecked = logged.get(self.monitor), None
+        with ExitStack() as undo:
+            if validated:  # Validation scored the averaged weights, so those are the ones to keep.
+                _swap_in_averaged_weights(trainer, module, undo)
+            if self._driver.check(metrics):
+                trainer.should_stop = True
 
     def _end(self, error: BaseException | None) -> None:
-        logger = self._driver.run and self._logger
+        logger = self._logger if self._driver.run else None
         self._release()
         try:
             self._driver.end(error)
         finally:
             if logger:
-                logger.end_truthfully()
+                logger.correct_final_status()
 
     def _release(self) -> None:
         self._undo.close()
-        self._logger = self._rehearsal = self._stale = self._waiting = None
+        self._logger = self._rehearsal = self._old_monitor = self._unchecked = None
 
 
-def _hyperparameters(trainer: Trainer) -> dict[str, Any]:
+def _swap_in_averaged_weights(trainer: Trainer, module: LightningModule, undo: ExitStack) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, WeightAveraging):
+            callback.on_validation_epoch_start(trainer, module)
+            undo.callback(callback.on_validation_epoch_end, trainer, module)
+
+
+def _hyperparameters(trainer: Trainer) -> dict[str, object]:
     """Those that Lightning would hand its loggers."""
-    owners = [getattr(trainer, "datamodule", None), trainer.lightning_module]
-    return {
-        key: value
-        for owner in owners
-        if trainer.enable_autolog_hparams and owner is not None and owner._log_hyperparams
-        for key, value in owner.hparams_initial.items()
-        if key != "_class_path"
-    }
+    params: dict[str, object] = {}
+    if trainer.enable_autolog_hparams:
+        for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
+            if owner is not None:
+                params |= logged_hyperparameters(owner)
+    return params

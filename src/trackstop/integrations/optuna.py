@@ -13,14 +13,29 @@ with needs("optuna"):
 
 
 class OptunaListener:
-    """Pass one per trial in `listeners=`, of `track` or of a framework's callback.
+    """Report a run's checks to an Optuna trial, and end the run when its pruner says so.
 
+    Pass one per trial in `listeners=`, of `track` or of a framework's callback.
     Each check reports the monitor, with the check's index as the step. If the pruner says so, the
     run ends as pruned. Leaving a pruned run raises `optuna.TrialPruned`, once it is delivered.
 
     Args:
         trial: The objective's trial. It gets the user attributes `trackstop.run_id`,
             `trackstop.reason` and `trackstop.model_uri`.
+
+    Raises:
+        ValueError: `trial` is not a trial, or its study has several objectives.
+
+    Example:
+        >>> import optuna, trackstop as ts
+        >>> def objective(trial):
+        ...     model, optimizer = build(lr=trial.suggest_float("lr", 1e-4, 1e-1, log=True))
+        ...     with ts.track(model, optimizer, listeners=OptunaListener(trial)) as run:
+        ...         for epoch in run.epochs(50):
+        ...             train_one_epoch(model, optimizer)
+        ...             run.check(val_loss=evaluate(model))
+        ...     return run.result.best_value
+        >>> optuna.create_study().optimize(objective, n_trials=40)  # doctest: +SKIP
     """
 
     def __init__(self, trial: optuna.trial.BaseTrial) -> None:
@@ -38,7 +53,8 @@ class OptunaListener:
                 self._require_direction(event)
             case events.Checked():
                 self._trial.report(event.value, event.index)
-                ignored = event.best_value is None and math.isfinite(event.value)  # ignore_first
+                # A finite value with no best yet is one that `ignore_first` skips.
+                ignored = event.best_value is None and math.isfinite(event.value)
                 if not ignored and self._trial.should_prune():
                     return events.Stopped("pruned", f"Optuna pruned trial {self._trial.number}.")
             case events.Finished():
@@ -47,7 +63,7 @@ class OptunaListener:
 
     def _require_direction(self, started: events.Started) -> None:
         """With opposite directions, the pruner would end the best trials."""
-        wanted = f"{started.mode}imize"
+        wanted = "minimize" if started.mode == "min" else "maximize"
         for direction in (each.name.lower() for each in self._directions):
             expected = f"{wanted!r} to create_study, or monitor what the objective returns"
             require(direction == wanted, "direction", direction, expected)

@@ -1,148 +1,228 @@
 """A callback that tracks `train` of a Transformers `Trainer`."""
 
-import copy
-import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
-
-from torch.optim.lr_scheduler import LRScheduler
+from typing import Any, SupportsFloat, Unpack, cast
 
 from trackstop.controllers.combined import as_list
-from trackstop.controllers.decay import Schedule
 from trackstop.errors import TrackstopError, require
 from trackstop.events import Result
 from trackstop.integrations.driver import Driver, numeric, overridden
 from trackstop.integrations.extras import needs
-from trackstop.optim import schedulers
-from trackstop.optim.optimizers import bare
+from trackstop.integrations.options import CallbackOptions
 from trackstop.run.signals import Terminated
 
 with needs("transformers"):
     from transformers import Trainer, TrainerCallback
+    from transformers import TrainerControl as Control
+    from transformers import TrainerState as State
+    from transformers import TrainingArguments as Arguments
 
+    from trackstop.compat.transformers import calling_trainer, loop_methods
     from trackstop.integrations.transformers_logs import SharedLogger
+    from trackstop.integrations.transformers_schedule import with_trainers_schedule
 
-# Not an ExportableState, which the Trainer loads only on request, and then by building a new
-# callback without its options. With that request it lists this key among those it has ignored.
-_KEY = "trackstop (restores itself)"
-# A choice, since TrainingArguments also holds tokens, and paths that differ at each resume.
+# The callback's entry in a checkpoint. It is not an ExportableState, which the Trainer loads only
+# on request, and then by building a new callback without its options. With that request, the
+# Trainer lists this key among those that it has ignored.
+_STATE_KEY = "trackstop (restores itself)"
+# Only these become params: TrainingArguments also holds tokens, and paths that differ at a resume.
 _PARAMS = (
-    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "seed"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
-    *("label_smoothing_factor", "num_train_epochs", "max_steps"),
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "optim",
+    "weight_decay",
+    "seed",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "max_grad_norm",
+    "label_smoothing_factor",
+    "num_train_epochs",
+    "max_steps",
 )
 
 
 class TrackstopCallback(TrainerCallback):
-    """Makes each `train` a run, and each evaluation that it schedules a check.
+    """Track a Transformers Trainer: each `train` is a run, and each scheduled evaluation a check.
+
+    Afterwards the model holds the best weights, and `result` says what happened.
 
     Args:
         resume: False starts a new run even if `resume_from_checkpoint` holds one.
-        **options: Those of `track`, except `state`. `monitor` gets the prefix "eval_" if it lacks
-            it, and defaults to `metric_for_best_model` with `greater_is_better`, else "eval_loss".
+        **options: The keyword options of `trackstop.track`, whose help describes each, except
+            `state`. `monitor` gets the prefix "eval_" if it lacks it, and defaults to
+            `metric_for_best_model` with `greater_is_better`, else "eval_loss". `decay` multiplies
+            the Trainer's own schedule.
 
     Raises:
         ValueError: An option is wrong.
+
+    Example:
+        >>> import trackstop as ts
+        >>> callback = TrackstopCallback(stop=ts.EarlyStopping(3), register="reviews")
+        >>> Trainer(model, args, callbacks=[callback], **datasets).train()  # doctest: +SKIP
+        >>> callback.result.model_uri  # doctest: +SKIP
+        'models:/reviews/1'
     """
 
-    def __init__(self, *, resume: bool = True, **options: Any) -> None:
+    def __init__(self, *, resume: bool = True, **options: Unpack[CallbackOptions]) -> None:
         self._driver = Driver(options, resume)
         self._undo = ExitStack()
         self._logger: SharedLogger | None = None
         self._first_step = 0
+        self._next_epoch = 0
         self._stopped = False
+        self._loop_is_wrapped = False
+        self._unchecked: dict[str, SupportsFloat] = {}  # Only while the loop is not wrapped.
 
     @property
     def result(self) -> Result:
         """What happened in the latest `train`, also if it raised."""
         return self._driver.result
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Take up the logger now, since `evaluate` may come before `train`."""
-        SharedLogger.find(_calling_trainer(), self._driver)
+    def on_init_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
+        """Share the logger's run from now on, since `evaluate` may come before `train`."""
+        if trainer := calling_trainer():
+            SharedLogger.find(trainer, self._driver)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Arguments, state: State, control: Control, **objects: Any
+    ) -> None:
         """Open the run, or go on with the checkpoint's."""
         self._end(TrackstopError("The previous training was left without an ending."))
-        trainer, driver = _calling_trainer(), self._driver
-        driver.load(state.stateful_callbacks.pop(_KEY, None))
-        self._first_step, self._stopped = state.global_step, False
-        self._logger = SharedLogger.find(trainer, driver)
-        self._guarded(self._begin, trainer)
-        # Callbacks hear of no exception, and of an evaluation only data set by data set.
-        for name, step in [
-            ("_run_epoch", partial(self._run_epoch, trainer, trainer._run_epoch)),
-            ("_evaluate", partial(self._evaluate, trainer, trainer._evaluate)),
-            ("_finalize_training", trainer._finalize_training),
-        ]:
-            self._undo.enter_context(overridden(trainer, name, partial(self._guarded, step)))
+        trainer = calling_trainer()
+        self._driver.load(_checkpointed(state).pop(_STATE_KEY, None))
+        self._first_step, self._next_epoch = state.global_step, int(state.epoch or 0)
+        self._stopped, self._unchecked = False, {}
+        self._logger = SharedLogger.find(trainer, self._driver) if trainer else None
+        with self._ending_on_error():
+            settings = args.to_dict()
+            self._driver.begin(
+                objects["model"],
+                objects["optimizer"],
+                params={key: settings[key] for key in _PARAMS},
+                handles_sigterm=args.enable_jit_checkpoint,
+                **self._run_options(args, trainer),
+            )
+        self._wrap_loop(trainer)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_epoch_begin(self, args: Arguments, state: State, control: Control, **_: object) -> None:
+        """Tell the run of the epoch."""
+        limit = None if state.num_train_epochs == sys.maxsize else state.num_train_epochs
+        with self._ending_on_error():
+            if self._driver.reach(self._next_epoch, limit):
+                self._stopped = control.should_training_stop = True
+            self._store_state(state)
+        self._next_epoch += 1
+
+    def on_log(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
         """Record what the Trainer logs, at its step."""
-        self._driver.record(logs, state.global_step)
+        self._driver.record(objects["logs"], state.global_step)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_evaluate(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
+        """Where the loop could not be wrapped: check once each monitored metric has come in."""
+        if self._loop_is_wrapped or not self._driver.run:
+            return
+        metrics, watched = numeric(objects["metrics"]), self._driver.watched
+        is_next_evaluation = bool(metrics.keys() & self._unchecked.keys())
+        self._unchecked |= metrics
+        with self._ending_on_error():
+            if all(key in self._unchecked for key in watched):
+                self._check({key: self._unchecked[key] for key in watched}, state, control)
+                self._unchecked = {}
+            elif is_next_evaluation:
+                self._driver.check(self._unchecked)  # Raises, and lists the keys.
+
+    def on_step_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
         """Put the run's state into the checkpoint that is about to be saved."""
         if control.should_save:
-            state.stateful_callbacks[_KEY] = self._driver.state()
+            self._store_state(state)
 
     on_epoch_end = on_step_end
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
         """Close the run. Its best weights replace those of `load_best_model_at_end`."""
-        if self._driver.held is not None:  # `hyperparameter_search` is about to raise a prune.
-            return
-        early = state.global_step < state.max_steps and not self._stopped
-        self._end(Terminated() if args.enable_jit_checkpoint and early else None)
+        if self._driver.validation is not None:
+            return  # `hyperparameter_search` is about to raise a prune, which ends the run.
+        cut_short = state.global_step < state.max_steps and not self._stopped
+        self._end(Terminated() if args.enable_jit_checkpoint and cut_short else None)
 
-    def _begin(self, trainer: Trainer) -> None:
-        args, given = trainer.args, self._driver.options
-        options = self._logger.begin() if self._logger else {}
-        judged = args.eval_strategy != "no" or not (given.get("stop") or given.get("register"))
-        require(judged, "eval_strategy", "no", "'epoch' or 'steps', so that there are checks")
+    def _run_options(self, args: Arguments, trainer: Trainer | None) -> dict[str, Any]:
+        """The options of `track` that follow from the Trainer's settings."""
+        given = self._driver.options
+        options: dict[str, Any] = {}
+        if self._logger and (run_id := self._logger.begin()):
+            options["run_id"] = run_id
+        if given.get("stop") or given.get("register"):
+            expected = "'epoch' or 'steps', so that there are checks"
+            require(args.eval_strategy != "no", "eval_strategy", "no", expected)
         monitor = given.get("monitor", args.metric_for_best_model or "loss")
         options["monitor"] = f"eval_{monitor.removeprefix('eval_')}"
-        if not given.keys() & {"monitor", "mode"} and args.metric_for_best_model:
+        if args.metric_for_best_model and "monitor" not in given and "mode" not in given:
             options["mode"] = "max" if args.greater_is_better else "min"
-        if _undoes(trainer.lr_scheduler, decay := as_list(given.get("decay"))):
-            options["decay"] = [*decay, _take_over(trainer.lr_scheduler, self._undo)]
-        settings = args.to_dict()
-        self._driver.begin(
-            trainer.model,  # type: ignore[arg-type]
-            trainer.optimizer,
-            params={key: settings[key] for key in _PARAMS},
-            handles_sigterm=args.enable_jit_checkpoint,
-            **options,
-        )
+        if trainer and (decay := as_list(given.get("decay"))):
+            options["decay"] = with_trainers_schedule(decay, trainer, self._undo)
+        return options
 
-    def _run_epoch(self, trainer: Any, own: Callable[..., Any], **kwargs: Any) -> None:
-        limit = trainer.state.num_train_epochs
-        if self._driver.reach(kwargs["epoch"], None if limit == sys.maxsize else limit):
-            self._stopped = trainer.control.should_training_stop = True
-        else:
-            trainer.state.stateful_callbacks[_KEY] = self._driver.state()
-            own(**kwargs)
+    def _wrap_loop(self, trainer: Trainer | None) -> None:
+        """Callbacks hear of no exception, and of an evaluation only data set by data set."""
+        methods = loop_methods(trainer)
+        self._loop_is_wrapped = methods is not None
+        if trainer is None or methods is None:
+            return
+        wrappers: dict[str, Callable[..., object]] = {
+            methods.epoch: self._run_epoch,
+            methods.evaluation: partial(self._run_evaluation, trainer),
+            methods.ending: self._run_ending,
+        }
+        for name, wrapper in wrappers.items():
+            original = getattr(trainer, name)
+            self._undo.enter_context(overridden(trainer, name, partial(wrapper, original)))
 
-    def _evaluate(self, trainer: Any, own: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-        driver, state = self._driver, trainer.state
-        held: dict[str, Any] = {}
-        driver.held = held
-        metrics = own(*args, **kw)
-        held, driver.held = held | numeric(metrics), None
-        # After a resume, `eval_on_start` would count the checkpoint's own check a second time.
-        if state.global_step == self._first_step:
-            driver.record({f"evaluate/{k}": v for k, v in held.items()}, state.global_step)
-        elif driver.check(held):
-            self._stopped = trainer.control.should_training_stop = True
-        state.stateful_callbacks[_KEY] = driver.state()
+    def _run_epoch(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if not self._stopped:  # The Trainer looks for a stop only after the epoch's first step.
+            with self._ending_on_error():
+                original(*args, **kwargs)
+
+    def _run_evaluation(
+        self,
+        trainer: Trainer,
+        original: Callable[..., Mapping[str, float]],
+        *args: object,
+        **kwargs: object,
+    ) -> Mapping[str, float]:
+        with self._ending_on_error():
+            self._driver.begin_validation()
+            metrics = original(*args, **kwargs)
+            logged = self._driver.end_validation() or {}
+            self._check(logged | numeric(metrics), trainer.state, trainer.control)
         return metrics
 
-    def _guarded(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_ending(
+        self, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        with self._ending_on_error():
+            return original(*args, **kwargs)
+
+    def _check(self, metrics: Mapping[str, object], state: State, control: Control) -> None:
+        # After a resume, `eval_on_start` would count the checkpoint's own check a second time.
+        if state.global_step == self._first_step:
+            renamed = {f"evaluate/{key}": value for key, value in metrics.items()}
+            self._driver.record(renamed, state.global_step)
+        elif self._driver.check(metrics):
+            self._stopped = control.should_training_stop = True
+        self._store_state(state)
+
+    def _store_state(self, state: State) -> None:
+        _checkpointed(state)[_STATE_KEY] = self._driver.state()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
         try:
-            return step(*args, **kwargs)
+            yield
         except BaseException as error:
             self._end(error)
             raise
@@ -157,35 +237,6 @@ class TrackstopCallback(TrainerCallback):
                 logger.end()
 
 
-def _take_over(scheduler: Any, undo: ExitStack) -> Schedule:
-    """Have the run step a twin of the Trainer's scheduler, which would overwrite every cut."""
-    twin = copy.copy(scheduler)
-    twin.optimizer = bare(scheduler.optimizer)
-
-    def rates(*_: object) -> list[Any]:
-        return [group["lr"] for group in twin.optimizer.param_groups]
-
-    def note_for_logs(*_: object) -> None:
-        scheduler._last_lr = rates()
-
-    undo.callback(twin.optimizer.register_step_pre_hook(note_for_logs).remove)
-    # By its class, because a scheduler's own attributes go into checkpoints.
-    kind = type(scheduler)
-    scheduler.__class__ = type(kind.__name__, (kind,), {"get_lr": rates})
-    undo.callback(setattr, scheduler, "__class__", kind)
-    return Schedule(twin, every="step")
-
-
-def _undoes(scheduler: Any, decay: list[Any]) -> bool:
-    given = [getattr(item, "scheduler", item) for item in decay]
-    foreign = bool(decay) and isinstance(scheduler, LRScheduler) and scheduler not in given
-    return foreign and schedulers.overwrites(scheduler)
-
-
-def _calling_trainer() -> Any:
-    """The Trainer whose hook is running. It hands its callbacks everything but itself."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(caller := frame.f_locals.get("self"), Trainer):
-            return caller
-    raise TrackstopError("TrackstopCallback works only among the callbacks of a Trainer.")
+def _checkpointed(state: State) -> dict[str, Any]:
+    """The callbacks' entries in a checkpoint. Transformers declares a list, but keeps a dict."""
+    return cast("dict[str, Any]", state.stateful_callbacks)

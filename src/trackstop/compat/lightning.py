@@ -1,0 +1,41 @@
+"""Lightning's private names."""
+
+from typing import TYPE_CHECKING
+
+from trackstop.compat.fallback import warn_missing
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule, LightningModule
+    from lightning.pytorch.loggers import MLFlowLogger
+
+
+def logged_hyperparameters(owner: "LightningModule | LightningDataModule") -> dict[str, object]:
+    """The saved hyperparameters; {} after ``save_hyperparameters(logger=False)``."""
+    wanted = getattr(owner, "_log_hyperparams", None)
+    if wanted is None:
+        consequence = "saved hyperparameters become params only if you pass them in params="
+        warn_missing("Lightning", "_log_hyperparams", consequence)
+    if not wanted:
+        return {}
+    # LightningCLI adds this entry for its own use.
+    return {key: value for key, value in owner.hparams_initial.items() if key != "_class_path"}
+
+
+def metric_prefix(logger: "MLFlowLogger") -> str:
+    """What the logger puts before the name of each metric."""
+    prefix = getattr(logger, "_prefix", None)
+    if prefix is None:
+        warn_missing("Lightning", "MLFlowLogger._prefix", "its prefix= is ignored during training")
+    return f"{prefix}{logger.LOGGER_JOIN_CHAR}" if prefix else ""
+
+
+def switch_run(logger: "MLFlowLogger", run_id: str) -> bool:
+    """Make the logger write to another run from now on, and return whether that was possible."""
+    for name in ("_run_id", "_initialized"):
+        if not hasattr(logger, name):
+            consequence = "after a resume the logger has a new run, beside the checkpoint's"
+            warn_missing("Lightning", f"MLFlowLogger.{name}", consequence)
+            return False
+    logger._run_id = run_id
+    logger._initialized = False  # It then looks up that run's experiment.
+    return True

@@ -1,0 +1,57 @@
+"""The private names of Transformers, and the Trainer that it keeps from its callbacks."""
+
+import inspect
+import traceback
+from typing import NamedTuple
+
+from transformers import Trainer, TrainerCallback
+
+from trackstop.compat.fallback import warn_missing
+
+
+class LoopMethods(NamedTuple):
+    """The names of the Trainer's methods that together span `train`, once it has begun."""
+
+    epoch: str = "_run_epoch"
+    evaluation: str = "_evaluate"  # A scheduled one, with all of its data sets.
+    ending: str = "_finalize_training"
+
+
+def calling_trainer() -> Trainer | None:
+    """The Trainer whose callback hook is running, if there is one.
+
+    Hooks get the model, optimizer and scheduler, but neither the Trainer nor its other callbacks,
+    and they hear of no exception. Without this look up the stack, a crashed run would stay open,
+    `report_to="mlflow"` would write each metric twice, and the Trainer's schedule would undo
+    `decay`.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer):
+            return caller
+    return None
+
+
+def loop_methods(trainer: Trainer | None) -> LoopMethods | None:
+    """The methods to wrap in `trainer`; None if any is gone, or there is no Trainer."""
+    methods = LoopMethods()
+    for name in methods:
+        if not hasattr(trainer, name):
+            warn_missing(
+                "Transformers",
+                f"Trainer.{name}" if trainer else "Trainer that calls the callback",
+                "an exception does not end the run, and a check holds only the monitored metrics",
+            )
+            return None
+    return methods
+
+
+def take_over_ending(logger: TrainerCallback) -> bool:
+    """Keep an `MLflowCallback` from ending its run, and return whether it would have."""
+    would_end = getattr(logger, "_auto_end_run", None)
+    if would_end is None:
+        consequence = "the logger ends its run as it sees fit, and opens a new one at a resume"
+        warn_missing("Transformers", "MLflowCallback._auto_end_run", consequence)
+        return False
+    logger._auto_end_run = False  # type: ignore[attr-defined]
+    return bool(would_end)

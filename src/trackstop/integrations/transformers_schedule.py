@@ -1,0 +1,56 @@
+"""Combining `decay` with the Trainer's own schedule, which would overwrite every cut."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import Trainer
+
+from trackstop.controllers.decay import Schedule
+from trackstop.optim import schedulers
+from trackstop.optim.optimizers import bare
+from trackstop.optim.rates import Decay
+
+
+class SchedulerStandIn:
+    """What the Trainer holds while the run steps its scheduler.
+
+    Stepping it does nothing, and it reports the rates that were really used. The rest, such as
+    `state_dict` for checkpoints, is the scheduler's own.
+    """
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self._scheduler = scheduler
+        self.remember_rates()
+
+    def remember_rates(self, *_: object) -> None:
+        """Before each optimizer step: the Trainer asks after it, when the rates have moved on."""
+        self._rates = [group["lr"] for group in self._scheduler.optimizer.param_groups]
+
+    def step(self) -> None:
+        """The run has stepped the scheduler already."""
+
+    def get_last_lr(self) -> list[float]:
+        """The rates of the latest optimizer step, cuts included."""
+        return self._rates
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scheduler, name)
+
+
+def with_trainers_schedule(
+    decay: Sequence[Decay], trainer: Trainer, undo: ExitStack
+) -> Sequence[Decay]:
+    """`decay`, and the Trainer's scheduler if it would undo that. `undo` gives it back."""
+    scheduler = trainer.lr_scheduler
+    given = [getattr(item, "scheduler", item) for item in decay]
+    if not isinstance(scheduler, LRScheduler) or scheduler in given:
+        return decay
+    if not schedulers.overwrites(scheduler):
+        return decay
+    stand_in = SchedulerStandIn(scheduler)
+    undo.enter_context(bare(scheduler.optimizer).register_step_pre_hook(stand_in.remember_rates))
+    trainer.lr_scheduler = stand_in  # type: ignore[assignment]
+    undo.callback(setattr, trainer, "lr_scheduler", scheduler)
+    return [*decay, Schedule(scheduler, every="step")]

@@ -15,12 +15,13 @@ from trackstop.reports.compare import COLUMNS
 from trackstop.store.queries import Basis, finite
 
 _Row = dict[str, Any]
+_FORMULA_STARTS = ("=", "+", "-", "@")
 _STYLES = {"running": "yellow", "failed": "dim", "error": "dim", "killed": "dim"}
 
 
 def as_json(runs: pd.DataFrame, top: int | None) -> str:
     """A list of objects, with null for what is missing."""
-    return json.dumps(_leaders(runs, top), indent=2, allow_nan=False)
+    return json.dumps(_top_rows(runs, top), indent=2, allow_nan=False)
 
 
 def as_csv(runs: pd.DataFrame, top: int | None) -> str:
@@ -28,8 +29,8 @@ def as_csv(runs: pd.DataFrame, top: int | None) -> str:
     text = io.StringIO()
     # Quoted, so that a spreadsheet that splits at ";" or a tab starts no cell inside a text.
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_inert, runs.columns))
-    writer.writerows(map(_inert, row.values()) for row in _leaders(runs, top))
+    writer.writerow(map(_escape_formula, runs.columns))
+    writer.writerows(map(_escape_formula, row.values()) for row in _top_rows(runs, top))
     return text.getvalue()
 
 
@@ -47,10 +48,10 @@ def show(runs: pd.DataFrame, top: int | None = None) -> None:
     for position, (basis, rows) in enumerate(groups.items()):
         if position:
             console.print()
-        shown = f"the best {top} of {len(rows):,} runs; --top shows more"
-        console.print(
-            printable(f"{basis}: {shown}" if len(rows) > top else str(basis)), style="bold"
-        )
+        title = str(basis)
+        if len(rows) > top:
+            title += f": the best {top} of {len(rows):,} runs; --top shows more"
+        console.print(printable(title), style="bold")
         console.print(_table(rows[:top]))
 
 
@@ -94,11 +95,11 @@ def _groups(runs: pd.DataFrame) -> dict[Basis, list[_Row]]:
     return {basis: list(group) for basis, group in grouped}
 
 
-def _leaders(runs: pd.DataFrame, top: int | None) -> list[_Row]:
+def _top_rows(runs: pd.DataFrame, top: int | None) -> list[_Row]:
     return [row for rows in _groups(runs).values() for row in rows[:top]]
 
 
-def _inert(cell: object) -> object:
-    if isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@") and finite(cell) is None:
+def _escape_formula(cell: object) -> object:
+    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) and finite(cell) is None:
         return f"'{cell}"
     return cell

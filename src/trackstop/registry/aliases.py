@@ -76,25 +76,25 @@ class Alias:
         """The versions that rollbacks lead to, in turn.
 
         The alias may have been moved by hand too, which shows as a holder that the last move did
-        not name. Going to a version that is already on the trail counts as going back to it.
+        not name. Going to a version that is already in the list counts as going back to it.
         """
-        trail: list[int] = []
+        holders: list[int] = []
 
-        def reach(version: int | None) -> None:
-            if version in trail:
-                while trail[-1] != version:
-                    trail.pop()
+        def go_to(version: int | None) -> None:
+            if version in holders:
+                while holders[-1] != version:
+                    holders.pop()
             elif version is not None:
-                trail.append(version)
+                holders.append(version)
 
         for _, move in self.moves:
-            reach(move.previous)
+            go_to(move.previous)
             if move.action == "promote":
-                trail.append(move.version)
+                holders.append(move.version)
             else:
-                reach(move.version)
-        reach(self.holder)
-        return [version for version in reversed(trail) if version != self.holder]
+                go_to(move.version)
+        go_to(self.holder)
+        return [version for version in reversed(holders) if version != self.holder]
 
     @property
     def rolled_back(self) -> set[int]:

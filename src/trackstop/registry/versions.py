@@ -1,12 +1,13 @@
 """A registered model's versions: their scores, and which of them may be promoted."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
@@ -28,28 +29,36 @@ class Score:
 
 @dataclass(frozen=True)
 class Version:
-    """A model version. `score` is None unless trackstop registered it."""
+    """A model version.
+
+    Attributes:
+        number: Its number in the registry.
+        score: None unless trackstop registered it.
+        run_id: The run that made it.
+        ineligible_because: What rules it out without a look at its run, if anything.
+    """
 
     number: int
     score: Score | None
     run_id: str
-    flaw: str | None
+    ineligible_because: str | None
 
     @classmethod
     def of(cls, stored: ModelVersion) -> "Version":
-        """Read a version; `flaw` is what rules it out without a look at its run."""
+        """Read a version from the registry's record."""
         basis, value = Basis.of(stored.tags), finite(stored.tags.get(names.BEST_VALUE))
         score = None if basis is None or value is None else Score(value, basis)
-        reason, flaw = stored.tags.get(names.STOP_REASON), None
+        reason = stored.tags.get(names.STOP_REASON)
+        problem = None
         if score is None:
-            flaw = "it has no score, as trackstop did not register it"
+            problem = "it has no score, as trackstop did not register it"
         elif reason in names.INELIGIBLE:
-            flaw = f"its run ended as {reason!r}"
+            problem = f"its run ended as {reason!r}"
         elif stored.status != "READY":
-            flaw = f"its status is {stored.status}"
+            problem = f"its status is {stored.status}"
         elif not re.fullmatch(r"[\w-]+", stored.run_id or ""):  # It goes into a filter.
-            flaw = "it names no run"
-        return cls(int(stored.version), score, stored.run_id or "", flaw)
+            problem = "it names no run"
+        return cls(int(stored.version), score, stored.run_id or "", problem)
 
     @property
     def basis(self) -> Basis | None:
@@ -66,7 +75,8 @@ class Versions:
 
     def __init__(self, client: MlflowClient, name: str) -> None:
         self._client, self._name = client, name
-        self._run_flaws: dict[str, str | None] = {}
+        # For each run that was fetched: why its versions are not eligible, if they are not.
+        self._run_problems: dict[str, str | None] = {}
 
     def find(self, number: int) -> Version | None:
         """The version as it is now; None if it never existed or was deleted."""
@@ -93,37 +103,40 @@ class Versions:
         keyed = {(v.score.basis.order(v.score.value), v.number): v for v in versions if v.score}
         return [keyed[key] for key in sorted(keyed)]
 
-    def flaw(self, version: Version) -> str | None:
-        """Why `version` is not eligible; None if it is."""
-        return None if self.first_eligible([version]) else self._flaw(version)
+    def why_ineligible(self, version: Version) -> str | None:
+        """Why `version` may not be promoted; None if it may."""
+        if version.ineligible_because:
+            return version.ineligible_because
+        self._fetch_runs([version])
+        return self._run_problems[version.run_id]
 
     def first_eligible(self, versions: Iterable[Version]) -> Version | None:
         """The first of `versions` that is eligible."""
-        waiting: Iterator[Version] = (version for version in versions if version.flaw is None)
-        while batch := list(islice(waiting, _RUNS_PER_REQUEST)):
-            self._fetch_runs({version.run_id for version in batch} - self._run_flaws.keys())
+        candidates = (version for version in versions if not version.ineligible_because)
+        while batch := list(islice(candidates, _RUNS_PER_REQUEST)):
+            self._fetch_runs(batch)
             for version in batch:
-                if self._flaw(version) is None:
+                if self._run_problems[version.run_id] is None:
                     return version
         return None
-
-    def _flaw(self, version: Version) -> str | None:
-        return version.flaw or self._run_flaws[version.run_id]
 
     @cached_property
     def _experiments(self) -> list[str]:
         return experiment_ids(self._client)
 
-    def _fetch_runs(self, ids: set[str]) -> None:
+    def _fetch_runs(self, versions: Iterable[Version]) -> None:
+        ids = {version.run_id for version in versions} - self._run_problems.keys()
         if not ids:
             return
-        self._run_flaws |= dict.fromkeys(ids, "its run was deleted")
+        self._run_problems |= dict.fromkeys(ids, "its run was deleted")
         listed = f"attributes.run_id IN ({','.join(map(repr, ids))})"
         search = self._client.search_runs
         for run in every(search, experiment_ids=self._experiments, filter_string=listed):
-            reason, flaw = run.data.tags.get(names.STOP_REASON), None
-            if run.info.status in ("FAILED", "KILLED"):
-                flaw = f"its run is {run.info.status}"
-            elif reason in names.INELIGIBLE:
-                flaw = f"its run ended as {reason!r}"
-            self._run_flaws[run.info.run_id] = flaw
+            self._run_problems[run.info.run_id] = _run_problem(run)
+
+
+def _run_problem(run: Run) -> str | None:
+    if run.info.status in ("FAILED", "KILLED"):
+        return f"its run is {run.info.status}"
+    reason = run.data.tags.get(names.STOP_REASON)
+    return f"its run ended as {reason!r}" if reason in names.INELIGIBLE else None

@@ -12,6 +12,7 @@ from trackstop.store import names
 from trackstop.store.connection import connect
 from trackstop.store.queries import Basis, choose_experiment, plain_errors, read_points
 
+# Each column's dtype; None leaves it to pandas.
 COLUMNS = {
     "run_id": None,
     "name": None,
@@ -25,7 +26,8 @@ COLUMNS = {
     "mode": None,
     "dataset": None,
 }
-_CURVES, _PANELS = 10, 12  # What the colours, and one image, can tell apart.
+_MAX_CURVES = 10  # There are no more distinct colours.
+_MAX_PANELS = 12
 
 
 def compare(
@@ -52,6 +54,13 @@ def compare(
 
     Raises:
         TrackstopError: If the store or the experiment does not exist.
+
+    Example:
+        >>> import trackstop as ts
+        >>> ts.compare("digits")[["name", "best_value", "reason"]]  # doctest: +SKIP
+             name  best_value    reason
+        0    wide       0.071  patience
+        1  narrow       0.094  patience
     """
     with plain_errors():
         client = connect(tracking_uri)
@@ -82,9 +91,9 @@ def _plot(client: MlflowClient, groups: dict[Basis, list[Entry]], file: Path) ->
     from trackstop.reports.figure import Curve, draw_overlay  # matplotlib is slow to import.
 
     panels: dict[str, list[Curve]] = {}
-    for basis, entries in list(groups.items())[:_PANELS]:
+    for basis, entries in list(groups.items())[:_MAX_PANELS]:
         key = names.mlflow_key(basis.monitor)
-        for entry in entries[:_CURVES]:
+        for entry in entries[:_MAX_CURVES]:
             if entry.best_value is not None:
                 points = read_points(client, entry.run_id, key)
                 curve = Curve(entry.name, [*points], [*points.values()], entry.best_value)

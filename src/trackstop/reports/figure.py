@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 _Series = NDArray[np.float64]
 _BLUE, _GREEN, _AMBER, _RED = "#2272b4", "#1a8a4a", "#f2b134", "#c82d4c"
-_COMPANIONS = ("#8a94a0", "#9a6fc4")
+_OTHER_SPLIT_COLORS = ("#8a94a0", "#9a6fc4")
 _SPLIT = re.compile(r"(?i)(?:^|(?<=[\W_]))(?:train(?:ing)?|val(?:id|idation)?|eval|dev)(?=[\W_]|$)")
 _STYLE = {"text.parse_math": False, "font.size": 9, "legend.frameon": False}
 _LARGEST = 1e300  # An axis cannot span more.
@@ -70,14 +70,15 @@ def draw_run(curves: RunCurves) -> tuple[str, bytes]:
         x = np.array(curves.epochs if by_epoch else range(len(curves.values)), dtype=float)
         axes.set_xlabel("epoch" if by_epoch else "check")
         lines = {curves.monitor: _finite(curves.values)}
-        lines |= {name: _finite(curves.training[name]) for name in _companions(curves)}
-        for (name, y), color in zip(lines.items(), (_BLUE, *_COMPANIONS), strict=False):
+        lines |= {name: _finite(curves.training[name]) for name in _on_other_splits(curves)}
+        for (name, y), color in zip(lines.items(), (_BLUE, *_OTHER_SPLIT_COLORS), strict=False):
             dots = "." if len(x) <= 60 or np.isnan(y).any() else ""
             axes.plot(x, y, marker=dots, color=color, label=_text(name, 24))
         _scale(axes, list(lines.values()))
         if len(x):
             _mark(axes, x, curves)
-        _legend(axes, *_loss_axes(axes, x, curves) if len(lines) == 1 else ())
+        right = _add_loss_axes(axes, x, curves) if len(lines) == 1 else None
+        _legend(axes, right)
         content = io.BytesIO()
         figure.savefig(content, format="png", pil_kwargs={"compress_level": 1})
     return "training.png", content.getvalue()
@@ -146,33 +147,36 @@ def _mark(axes: Axes, x: _Series, curves: RunCurves) -> None:
     if misses := curves.counters[-1]:
         start = x[max(len(x) - 1 - misses, 0)]
         axes.axvspan(start, x[-1], color=_AMBER, alpha=0.2, lw=0, label=f"patience used: {misses}")
-    foot = axes.get_xaxis_transform()
+    by_height = axes.get_xaxis_transform()
     if len(cuts := _cuts(curves.rates)):
         label = f"rate cut, last to {curves.rates[cuts[-1]]:.3g}"
-        axes.plot(x[cuts], np.full(len(cuts), 0.97), "kv", ms=5, transform=foot, label=label)
-    if len(lost := x[~np.isfinite(curves.values)]):
-        y = np.full(len(lost), 0.03)
-        axes.plot(lost, y, "x", color=_RED, transform=foot, label="not finite")
+        axes.plot(x[cuts], np.full(len(cuts), 0.97), "kv", ms=5, transform=by_height, label=label)
+    if len(not_finite := x[~np.isfinite(curves.values)]):
+        y = np.full(len(not_finite), 0.03)
+        axes.plot(not_finite, y, "x", color=_RED, transform=by_height, label="not finite")
     axes.axvline(x[-1], color=_RED, ls="--", lw=1, label=f"end: {_text(curves.reason, 20)}")
 
 
-def _loss_axes(axes: Axes, x: _Series, curves: RunCurves) -> list[Axes]:
+def _add_loss_axes(axes: Axes, x: _Series, curves: RunCurves) -> Axes | None:
     """Put a training loss, if there is one, on a scale of its own beside a monitor unlike it."""
-    losses = (name for name in curves.training if "loss" in name.lower() and name != curves.monitor)
-    if (name := min(losses, key=lambda name: "train" not in name, default=None)) is None:
-        return []
+    losses = [name for name in curves.training if "loss" in name.lower() and name != curves.monitor]
+    if not losses:
+        return None
+    name = next((name for name in losses if "train" in name), losses[0])
     right, y = axes.twinx(), _finite(curves.training[name])
     right.spines[["top", "left"]].set_visible(False)
-    right.plot(x, y, color=_COMPANIONS[0], label=f"{_text(name, 16)} (right)")
+    right.plot(x, y, color=_OTHER_SPLIT_COLORS[0], label=f"{_text(name, 16)} (right)")
     _scale(right, [y])
-    return [right]
+    return right
 
 
-def _legend(axes: Axes, *twins: Axes) -> None:
+def _legend(axes: Axes, right: Axes | None = None) -> None:
+    handles = [*axes.lines, *axes.patches]
+    if right:
+        handles += right.lines
     # Given explicitly, a label that starts with an underscore is not dropped.
-    handles = [*axes.lines, *axes.patches, *(line for twin in twins for line in twin.lines)]
     labels = [f" {handle.get_label()}" for handle in handles]
-    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.06 if twins else 1.01, 1))
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.06 if right else 1.01, 1))
 
 
 def _cuts(rates: Sequence[float]) -> NDArray[np.intp]:
@@ -180,19 +184,23 @@ def _cuts(rates: Sequence[float]) -> NDArray[np.intp]:
     with np.errstate(all="ignore"):
         drops = -np.diff(np.log(np.array(rates, dtype=float)))
     drops = np.where(np.isfinite(drops), np.maximum(drops, 0), 0)
-    before, after = np.append(0, drops[:-1]), np.append(drops[1:], drops[-2:-1].sum())
-    before[:1] = after[:1]
-    return np.flatnonzero(drops > 2 * np.minimum(before, after) + 0.04) + 1
+    # Each drop is compared with its neighbours. At either end, the one neighbour counts twice.
+    if len(drops) < 2:
+        smaller_neighbour = np.zeros_like(drops)
+    else:
+        padded = np.pad(drops, 1, mode="reflect")
+        smaller_neighbour = np.minimum(padded[:-2], padded[2:])
+    return np.flatnonzero(drops > 2 * smaller_neighbour + 0.04) + 1
 
 
-def _companions(curves: RunCurves) -> list[str]:
+def _on_other_splits(curves: RunCurves) -> list[str]:
     """The metrics that measure what the monitor does, on another split."""
 
     def stem(name: str) -> list[str]:
         return re.findall(r"[^\W_]+", _SPLIT.sub("", name).lower())
 
     same = (name for name in curves.training if stem(name) == stem(curves.monitor))
-    return [name for name in same if name != curves.monitor][: len(_COMPANIONS)]
+    return [name for name in same if name != curves.monitor][: len(_OTHER_SPLIT_COLORS)]
 
 
 def _finite(values: Sequence[float]) -> _Series:

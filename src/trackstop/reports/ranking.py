@@ -39,10 +39,11 @@ def rank_runs(client: MlflowClient, experiment_id: str) -> dict[Basis, list[Entr
     for run in every(client.search_runs, experiment_ids=[experiment_id], max_results=_PAGE):
         if basis := Basis.of(run.data.tags):
             found[basis][run.info.run_id] = _entry(run, basis)
-    return {
-        basis: sorted(runs.values(), key=lambda run: (basis.order(run.best_value), run.started))
-        for basis, runs in sorted(found.items(), key=lambda group: -len(group[1]))
-    }
+    ranked = {}
+    for basis in sorted(found, key=lambda basis: len(found[basis]), reverse=True):
+        runs = found[basis].values()
+        ranked[basis] = sorted(runs, key=lambda run: (basis.order(run.best_value), run.started))
+    return ranked
 
 
 def differing_params(entries: Sequence[Entry]) -> list[str]:
@@ -51,9 +52,10 @@ def differing_params(entries: Sequence[Entry]) -> list[str]:
     for entry in entries:
         for key, value in entry.params.items():
             values[key].append(value)
-    partial = {key: len(seen) < len(entries) for key, seen in values.items()}
-    differing = (key for key, seen in values.items() if partial[key] or len(set(seen)) > 1)
-    return sorted(differing, key=lambda key: (partial[key], key))
+    in_all = [key for key, seen in values.items() if len(seen) == len(entries)]
+    in_some = values.keys() - in_all
+    differing = [key for key in in_all if len(set(values[key])) > 1]
+    return sorted(differing) + sorted(in_some)
 
 
 def _entry(run: Run, basis: Basis) -> Entry:
@@ -65,7 +67,7 @@ def _entry(run: Run, basis: Basis) -> Entry:
         value = finite(metrics.get(names.best_key(basis.monitor)))
         epoch = finite(metrics.get("best_epoch"))
     version = finite(tags.get(names.MODEL_VERSION))
-    known = {("monitor", basis.monitor), ("mode", basis.mode)}
+    has_own_column = {("monitor", basis.monitor), ("mode", basis.mode)}
     return Entry(
         run_id=run.info.run_id,
         name=run.info.run_name,
@@ -74,6 +76,6 @@ def _entry(run: Run, basis: Basis) -> Entry:
         reason=tags.get(names.STOP_REASON) or run.info.status.lower(),
         model=tags.get(names.MODEL_NAME),
         version=None if version is None else int(version),
-        params=dict(param for param in run.data.params.items() if param not in known),
+        params=dict(param for param in run.data.params.items() if param not in has_own_column),
         started=run.info.start_time or 0,
     )

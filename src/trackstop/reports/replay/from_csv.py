@@ -27,7 +27,9 @@ class _Table:
     def column(self, name: str) -> dict[int, str]:
         """The cells under `name`, or else under another spelling of it; {} without either."""
         places = [i for i, title in enumerate(self.header) if title == name]
-        places = places or [i for i, title in enumerate(self.header) if _fold(title) == _fold(name)]
+        places = places or [
+            i for i, title in enumerate(self.header) if _normalized(title) == _normalized(name)
+        ]
         columns = [
             {line: row[i] if i < len(row) else "" for line, row in self.rows.items()}
             for i in places
@@ -73,7 +75,7 @@ def read_csv(
     return Recording(monitor, resolve_mode(monitor, mode), curves)
 
 
-def _fold(title: str) -> str:
+def _normalized(title: str) -> str:
     return re.sub(r"[\s_/-]+", "_", title.casefold()).lstrip("#_\ufeff")
 
 
@@ -84,7 +86,7 @@ def _table(text: str, monitor: str) -> _Table:
         (delimiter, line)
         for delimiter, rows in parsed.items()
         for line, row in rows.items()
-        if _fold(monitor) in map(_fold, row)
+        if _normalized(monitor) in map(_normalized, row)
     ]
     if not headers:
         every = (row for rows in parsed.values() for row in rows.values())
@@ -133,18 +135,18 @@ def _in_order(table: _Table, lines: list[int], decimal: str | None) -> list[int]
         cells = {line: column.get(line, "") for line in lines}
         if not any(map(_is_number, cells.values())):
             continue
-        if stray := next((line for line in lines if not _is_number(cells[line])), None):
-            raise TrackstopError(
-                f"line {stray} has {cells[stray]!r:.60} as its {name}, so it may be no check. "
-                "Number that row, or remove it."
-            )
+        for line, cell in cells.items():
+            if not _is_number(cell):
+                raise TrackstopError(
+                    f"line {line} has {cell!r:.60} as its {name}, so it may be no check. "
+                    "Number that row, or remove it."
+                )
         if any(_ascends([number(cell, mark) for cell in cells.values()]) for mark in ".,"):
             break
-        counts = dict(
-            zip(lines, read_numbers(cells, decimal, table.usual_mark(cells)), strict=True)
-        )
+        numbers = read_numbers(cells, decimal, table.usual_mark(cells))
+        counts = dict(zip(lines, numbers, strict=True))
         if len(set(counts.values())) == len(lines):
-            return sorted(lines, key=counts.__getitem__)
+            return sorted(lines, key=lambda line: counts[line])
         for before, line in pairwise(lines):
             if counts[line] < counts[before]:
                 raise TrackstopError(

@@ -38,11 +38,11 @@ def read_mlflow(
         client = connect(tracking_uri)
         runs = _find_runs(client, source)
         if dataset is not None:
-            runs = _labelled(runs, dataset)
+            runs = _with_label(runs, dataset)
         if monitor is None:
             monitored = {run.data.tags.get(names.MONITOR) for run in runs} - {None}
             monitor = _only("--monitor", monitored) or "val_loss"
-        runs = _logging(runs, monitor)
+        runs = _with_metric(runs, monitor)
         _only("--dataset", {run.data.tags.get(names.DATASET, "") for run in runs})
         if mode is None:
             bases = (Basis.of(run.data.tags) for run in runs)
@@ -66,7 +66,7 @@ def _find_runs(client: MlflowClient, source: str | None) -> list[Run]:
     return sorted(runs.values(), key=lambda run: run.info.start_time or 0)
 
 
-def _labelled(runs: Sequence[Run], dataset: str) -> list[Run]:
+def _with_label(runs: Sequence[Run], dataset: str) -> list[Run]:
     labels = [run.data.tags.get(names.DATASET, "") for run in runs]
     if dataset not in labels:
         known = sorted(set(labels))
@@ -74,7 +74,7 @@ def _labelled(runs: Sequence[Run], dataset: str) -> list[Run]:
     return [run for run, label in zip(runs, labels, strict=True) if label == dataset]
 
 
-def _logging(runs: Sequence[Run], monitor: str) -> list[Run]:
+def _with_metric(runs: Sequence[Run], monitor: str) -> list[Run]:
     if found := [run for run in runs if names.mlflow_key(monitor) in run.data.metrics]:
         return found
     logged = sorted({key for run in runs for key in run.data.metrics})[:30]

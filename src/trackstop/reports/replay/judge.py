@@ -62,13 +62,16 @@ def _candidates(runs: int, longest: int) -> Iterator[tuple[str, float, list[Stop
             yield f"EarlyStopping({patience})", patience, [EarlyStopping(patience)]
     for min_gain in _MIN_GAINS:
         yield f"TrendStopping({min_gain})", min_gain, [TrendStopping(min_gain)]
-    for caution in _CAUTIONS if runs >= _FEWEST_FOR_A_SWEEP else ():
+    if runs < _FEWEST_FOR_A_SWEEP:
+        return
+    for caution in _CAUTIONS:
         yield f"[EarlyStopping(20), Prune({caution})]", caution, [EarlyStopping(20), Prune(caution)]
 
 
 def _verdict(recording: Recording, text: str, setting: float, rules: list[StopRule]) -> Verdict:
-    curves, sign = recording.curves, 1 if recording.mode == "min" else -1
-    spent = _spend(curves, recording.mode, rules)
+    curves = recording.curves
+    sign = 1 if recording.mode == "min" else -1
+    spent = _checks_spent(curves, recording.mode, rules)
     # Lower is better from here on. Values are capped at the usual start, or the ups and downs of
     # one diverged run would outweigh all that the others gain.
     start = statistics.median(sign * curve.finite[0] for curve in curves)
@@ -79,7 +82,8 @@ def _verdict(recording: Recording, text: str, setting: float, rules: list[StopRu
     bests = [best(curve.values) for curve in curves]
     kept = [best(curve.values[:n]) for curve, n in zip(curves, spent, strict=True)]
     missed = statistics.fmean(kept) - statistics.fmean(bests)
-    span = start - min(bests) or 1
+    total_gain = (start - min(bests)) or 1
+    used_up = [curve for curve, n in zip(curves, spent, strict=True) if n == len(curve.values)]
     return Verdict(
         rule=text,
         family=type(rules[-1]).__name__,
@@ -87,21 +91,17 @@ def _verdict(recording: Recording, text: str, setting: float, rules: list[StopRu
         checks=sum(spent),
         checks_share=sum(spent) / sum(len(curve.values) for curve in curves),
         missed=missed,
-        missed_share=missed / span,
-        winner_missed_share=(min(kept) - min(bests)) / span,
-        unjudged=sum(
-            n == len(curve.values) and not curve.complete
-            for curve, n in zip(curves, spent, strict=True)
-        ),
+        missed_share=missed / total_gain,
+        winner_missed_share=(min(kept) - min(bests)) / total_gain,
+        unjudged=len([curve for curve in used_up if not curve.complete]),
     )
 
 
-def _spend(curves: Sequence[Curve], mode: Mode, rules: Sequence[StopRule]) -> list[int]:
+def _checks_spent(curves: Sequence[Curve], mode: Mode, rules: Sequence[StopRule]) -> list[int]:
     """The checks of each run, which sees the earlier ones up to where they stopped."""
     done: list[Sequence[float]] = []
     for curve in curves:
         siblings = done if isinstance(rules[-1], Prune) else ()
-        done.append(
-            curve.values[: replay(curve.values, rules, mode=mode, siblings=siblings).checks]
-        )
+        outcome = replay(curve.values, rules, mode=mode, siblings=siblings)
+        done.append(curve.values[: outcome.checks])
     return [len(values) for values in done]

@@ -7,6 +7,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from trackstop.reports.replay.judge import Verdict
 from trackstop.reports.replay.recommend import Advice
 
 _COLORS = {"EarlyStopping": "#2272b4", "TrendStopping": "#1a8a4a", "Prune": "#c82d4c"}
@@ -26,27 +27,37 @@ def draw_front(advice: Advice, file: Path) -> None:
 
 
 def _panel(axes: Axes, advice: Advice, field: str) -> None:
-    sweep = field == "winner_missed_share"
-    shown = [verdict for verdict in advice.rules if sweep or verdict.family != "Prune"]
-    points = {v: (100 * v.checks_share, 100 * getattr(v, field)) for v in shown}
-    for family, group in groupby(shown, lambda verdict: verdict.family):
-        verdicts, color = list(group), _COLORS[family]
-        axes.plot(*zip(*map(points.__getitem__, verdicts), strict=True), color=color, label=family)
-        for point, same in groupby(verdicts, points.__getitem__):
-            verdict = next(same)
-            face = "white" if verdict.unjudged else color
-            axes.plot(*point, "o", color=color, markerfacecolor=face)
-            shift = (4, 4) if family == "EarlyStopping" else (-14, -11)
-            label = f"{verdict.setting:g}"
-            axes.annotate(label, point, shift, textcoords="offset points", color=color, fontsize=8)
-    if any(verdict.unjudged for verdict in shown):
-        axes.plot(
-            [], "o", color="grey", markerfacecolor="white", label="some records end too early"
-        )
-    if pick := (sweep and advice.recommended_for_sweep) or advice.recommended:
-        axes.plot(*points[pick], "k*", markersize=16, fillstyle="none", label=pick.rule)
+    for_sweep = field == "winner_missed_share"
+    verdicts = [verdict for verdict in advice.rules if for_sweep or verdict.family != "Prune"]
+    for family, members in groupby(verdicts, lambda verdict: verdict.family):
+        _draw_family(axes, family, list(members), field)
+    if any(verdict.unjudged for verdict in verdicts):
+        label = "some records end too early"
+        axes.plot([], "o", color="grey", markerfacecolor="white", label=label)
+    pick = advice.recommended
+    if for_sweep and advice.recommended_for_sweep:
+        pick = advice.recommended_for_sweep
+    if pick:
+        axes.plot(*_point(pick, field), "k*", markersize=16, fillstyle="none", label=pick.rule)
     axes.axhline(100 * advice.tolerance, color="grey", linestyle=":", label="tolerance")
     axes.set(xlabel="checks spent (% of those recorded)", ylabel="gain missed (%)")
     axes.margins(0.08)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8)
+
+
+def _draw_family(axes: Axes, family: str, verdicts: list[Verdict], field: str) -> None:
+    """A line through one kind of rule. Of several settings at one point, the first is named."""
+    color = _COLORS[family]
+    points = [_point(verdict, field) for verdict in verdicts]
+    axes.plot([x for x, _ in points], [y for _, y in points], color=color, label=family)
+    shift = (4, 4) if family == "EarlyStopping" else (-14, -11)
+    for point, at_point in groupby(verdicts, lambda verdict: _point(verdict, field)):
+        verdict = next(at_point)
+        axes.plot(*point, "o", color=color, markerfacecolor="white" if verdict.unjudged else color)
+        label = f"{verdict.setting:g}"
+        axes.annotate(label, point, shift, textcoords="offset points", color=color, fontsize=8)
+
+
+def _point(verdict: Verdict, field: str) -> tuple[float, float]:
+    return 100 * verdict.checks_share, 100 * getattr(verdict, field)

@@ -51,15 +51,24 @@ def advise(recording: Recording, tolerance: float = 0.01) -> Advice:
         )
     usable = replace(recording, curves=curves)
     verdicts = judge(usable)
-    fair = [v for v in verdicts if 2 * v.unjudged <= len(curves) and v.checks_share < 1]
-    each = _cheapest(v for v in fair if v.family != "Prune" and v.missed_share <= tolerance)
-    sweep = _cheapest(v for v in fair if v.family == "Prune" and v.winner_missed_share <= tolerance)
-    if each and sweep and sweep.checks >= each.checks:
-        sweep = None
-    notes = _notes(usable, verdicts, left_out=len(recording.curves) - len(curves))
-    checks = sum(len(curve.values) for curve in curves)
-    what = recording.monitor, recording.mode, len(curves), checks
-    return Advice(*what, tolerance, verdicts, each, sweep, notes)
+    useful = [v for v in verdicts if v.checks_share < 1 and 2 * v.unjudged <= len(curves)]
+    stopping = [verdict for verdict in useful if verdict.family != "Prune"]
+    pruning = [verdict for verdict in useful if verdict.family == "Prune"]
+    for_each_run = _cheapest(v for v in stopping if v.missed_share <= tolerance)
+    for_sweep = _cheapest(v for v in pruning if v.winner_missed_share <= tolerance)
+    if for_each_run and for_sweep and for_sweep.checks >= for_each_run.checks:
+        for_sweep = None
+    return Advice(
+        monitor=recording.monitor,
+        mode=recording.mode,
+        runs=len(curves),
+        checks=sum(len(curve.values) for curve in curves),
+        tolerance=tolerance,
+        rules=verdicts,
+        recommended=for_each_run,
+        recommended_for_sweep=for_sweep,
+        notes=_notes(usable, verdicts, left_out=len(recording.curves) - len(curves)),
+    )
 
 
 def _cheapest(verdicts: Iterable[Verdict]) -> Verdict | None:
@@ -69,8 +78,8 @@ def _cheapest(verdicts: Iterable[Verdict]) -> Verdict | None:
 def _notes(recording: Recording, verdicts: list[Verdict], left_out: int) -> list[str]:
     runs, notes = len(recording.curves), []
     if any(verdict.unjudged for verdict in verdicts):
-        cut = sum(not curve.complete for curve in recording.curves)
-        who = "The run" if runs == 1 else f"{cut} of the {runs} runs"
+        incomplete = [curve for curve in recording.curves if not curve.complete]
+        who = "The run" if runs == 1 else f"{len(incomplete)} of the {runs} runs"
         notes.append(
             f"{who} may have stopped too early to judge every rule: 'unjudged' counts the records "
             "that end before the rule fires. Later gains are unknown, so any rule may miss more "

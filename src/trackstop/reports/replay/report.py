@@ -23,10 +23,12 @@ def show(advice: Advice) -> None:
 
 
 def _table(advice: Advice) -> Table:
-    shown = ["checks", "spent", "missed", "of gain", *["winner"] * (advice.runs > 1), "unjudged"]
+    titles = ["checks", "spent", "missed", "of gain", "winner", "unjudged"]
+    if advice.runs == 1:
+        titles.remove("winner")
     table = Table(
         Column("rule", overflow="fold"),
-        *(Column(title, justify="right", no_wrap=True) for title in shown),
+        *(Column(title, justify="right", no_wrap=True) for title in titles),
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
@@ -36,7 +38,7 @@ def _table(advice: Advice) -> Table:
         cells = _cells(verdict)
         picked = verdict in (advice.recommended, advice.recommended_for_sweep)
         style = "bold green" if picked else None
-        table.add_row(verdict.rule, *(cells[title] for title in shown), style=style)
+        table.add_row(verdict.rule, *(cells[title] for title in titles), style=style)
     return table
 
 

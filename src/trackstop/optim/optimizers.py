@@ -1,7 +1,6 @@
 """Optimizers as they come: wrapped by a framework, or subclassed."""
 
 import inspect
-import traceback
 from typing import Any
 
 from torch.optim import Optimizer
@@ -34,6 +33,7 @@ def is_inner_step(optimizer: Optimizer) -> bool:
     would be wrong from then on.
     """
     own_step = inspect.unwrap(type(optimizer).step).__code__
-    return any(
-        frame.f_code is own_step for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not own_step:
+        frame = frame.f_back
+    return frame is not None

@@ -104,8 +104,9 @@ def test_a_rate_on_a_device_is_read_only_when_it_may_have_changed(caplog, has_ve
 def test_without_the_table_of_children_a_shared_layer_has_one_name(monkeypatch, caplog):
     layer = torch.nn.Linear(2, 2)
     assert children_by_every_name(torch.nn.Sequential(layer, layer)) == [("0", layer), ("1", layer)]
-    rename(monkeypatch, "_modules", torch.nn.Module)
     model = torch.nn.Module()
-    model.first = model.second = torch.nn.Linear(2, 2)
-    assert children_by_every_name(model) == [("first", model.first)]
+    model.first = model.second = layer
+    vars(model)["_modules_renamed"] = vars(model).pop("_modules")
+    rename(monkeypatch, "_modules", torch.nn.Module)
+    assert children_by_every_name(model) == [("first", layer)]
     assert "by its first name only" in warnings_in(caplog)[0]

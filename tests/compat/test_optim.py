@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler as lrs
 from torch.utils.hooks import RemovableHandle
 
 import trackstop as ts
-from trackstop.compat.torch_optim import children_by_every_name
+from trackstop.compat.torch import children_by_every_name
 from trackstop.optim.groups import ParameterGroups
 
 FOREACH = ["add_", "mul", "mul_", "sign", "clamp_max", "clamp_min_"]

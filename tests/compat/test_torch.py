@@ -11,11 +11,12 @@ from torch import nn
 
 import trackstop as ts
 from trackstop.compat import torch as torch_compat
+from trackstop.compat.fallback import warn_missing
 
 
 @pytest.fixture(autouse=True)
 def _warn_afresh():
-    torch_compat._warn_missing.cache_clear()
+    warn_missing.cache_clear()
 
 
 @pytest.fixture

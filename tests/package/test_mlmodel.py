@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 
 def complete(folder):
-    write_mlmodel(folder, model_id="m-1", run_id="r-1")
+    write_mlmodel(folder, folder, model_id="m-1", run_id="r-1")
     return mlflow.pyfunc.load_model(str(folder))
 
 
@@ -32,8 +32,9 @@ def test_the_shipper_completes_a_folder_without_torch_and_may_do_so_twice(folder
     x = torch.randn(4, 8)
     pack(zoo.mlp(), folder, x, register=Register("model", requirements=["mlflow>=3", "scipy"]))
     script = (
-        "import sys; from trackstop.shipper.worker.mlmodel import write_mlmodel;"
-        "write_mlmodel(sys.argv[1], model_id='m-0', run_id='r-0');"
+        "import pathlib, sys; from trackstop.shipper.worker.mlmodel import write_mlmodel;"
+        "folder = pathlib.Path(sys.argv[1]);"
+        "write_mlmodel(folder, folder, model_id='m-0', run_id='r-0');"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, folder], check=True)

@@ -97,7 +97,7 @@ def test_a_state_dict_of_format_1_goes_on_at_its_epoch_and_rate(offline, loop):
     with run:
         for epoch in run.epochs(4) if loop == "epochs" else range(2, 4):
             if loop == "framework":
-                run._reach(epoch, 5)
+                run._follow_epoch(epoch, 5)
             run.check(val_loss=0.1)
     checks = [event for event in heard if isinstance(event, ts.events.Checked)]
     assert [(check.epoch, *check.rates) for check in checks] == [(2, 0.2), (3, 0.1)]

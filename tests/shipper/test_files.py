@@ -19,6 +19,7 @@ from support.servers import wait_for
 import trackstop as ts
 from trackstop.journal.checksum import checksum
 from trackstop.journal.history import History
+from trackstop.store import names
 
 
 def contents(folder, *patterns):
@@ -171,3 +172,19 @@ def test_a_shipper_that_dies_leaves_its_last_words(via, name, warned, monkeypatc
     log = folder_in(via["directory"]).log
     assert str(log) in warned("keeps dying")[0]
     assert "ImportError: A broken installation." in log.read_text()
+
+
+def test_files_arrive_through_the_client_if_mlflow_moves_its_repositories(
+    via, remote, name, monkeypatch, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import mlflow.store.artifact.artifact_repository_registry as registry\n"
+        "del registry.get_artifact_repository\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    result = train(name, register=name, **via)
+    assert_whole(remote, name, registered=True)
+    stored = remote.list_logged_model_artifacts(runs(remote, name)[0].data.tags[names.MODEL_ID])
+    assert result.synced
+    assert {"MLmodel", "data", "code"} <= {file.path for file in stored}

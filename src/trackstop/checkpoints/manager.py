@@ -9,11 +9,12 @@ from trackstop.checkpoints import statefile
 from trackstop.checkpoints.files import Checkpoint, Kind, list_checkpoints, newest
 from trackstop.checkpoints.resume_state import ResumeState, TrainedObjects
 from trackstop.checkpoints.retention import FileJournal, Retention
-from trackstop.checkpoints.weights import is_sharded, put_weights, weights_of
+from trackstop.checkpoints.weights import put_weights, weights_of
 from trackstop.checkpoints.writer import CheckpointWriter
 from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
 from trackstop.model.ranks import Ranks
+from trackstop.model.shards import is_sharded
 
 
 class CheckpointManager:
@@ -45,7 +46,7 @@ class CheckpointManager:
             ranks,
             folder,
         )
-        self._sharded = ranks.world > 1 and is_sharded(self._model)
+        self._sharded = ranks.world > 1 and any(map(is_sharded, self._model.parameters()))
         self._holds_weights = ranks.lead or self._sharded
         all_ranks_write = ranks.world > 1 and (self._sharded or resumable)
         if all_ranks_write and not all(ranks.gather("ts.track", folder.is_dir())):
@@ -79,7 +80,7 @@ class CheckpointManager:
             put_weights(self._model, self.best_weights())
         if self._ranks.world > 1:  # Even a sharded model has buffers that each rank keeps whole.
             tensors = weights_of(self._model).values()
-            self._ranks.copy_from_lead(t for t in tensors if not hasattr(t, "device_mesh"))
+            self._ranks.copy_from_lead(t for t in tensors if not is_sharded(t))
 
     def best_weights(self) -> dict[str, Any]:
         """The best weights as this rank holds them: from memory, or after a resume from disk."""

@@ -14,8 +14,10 @@ import safetensors
 import torch
 
 from trackstop.checkpoints.files import METADATA_KEY, Header, read_header
+from trackstop.compat.torch import shard_offset
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
+from trackstop.model.shards import is_sharded, local
 from trackstop.system.files import replacing
 
 Tensors = dict[str, torch.Tensor]
@@ -178,10 +180,9 @@ def _are_plain_tensors(mapping: Mapping[Any, Any]) -> bool:
 
 
 def _pack_tensor(tensor: torch.Tensor, tensors: Tensors, path: str) -> object:
-    if hasattr(tensor, "__create_chunk_list__"):
-        (chunk,) = tensor.__create_chunk_list__()  # torch.distributed.checkpoint's protocol.
-        local = tensor.to_local()  # type: ignore[attr-defined]
-        return {"shard": [pack(local, tensors, path), list(tensor.shape), list(chunk.offsets)]}
+    if is_sharded(tensor):
+        piece = pack(local(tensor), tensors, path)
+        return {"shard": [piece, list(tensor.shape), shard_offset(tensor)]}  # type: ignore[arg-type]
     if tensor.layout != torch.strided:
         coo, layout = tensor.to_sparse_coo().coalesce(), str(tensor.layout).removeprefix("torch.")
         parts = [coo.indices(), coo.values(), list(coo.shape), layout]

@@ -7,6 +7,7 @@ import torch
 
 from trackstop.checkpoints.statefile import Shard
 from trackstop.errors import TrackstopError
+from trackstop.model.shards import is_sharded
 from trackstop.model.unwrap import plain_key, unwrap
 
 
@@ -17,11 +18,6 @@ def weights_of(model: torch.nn.Module) -> dict[str, Any]:
     standard = getattr(module.state_dict, "__func__", None) is torch.nn.Module.state_dict
     state = module.state_dict(keep_vars=True) if standard else module.state_dict()
     return dict(zip(map(plain_key, state), state.values(), strict=True))
-
-
-def is_sharded(model: torch.nn.Module) -> bool:
-    """Whether each rank holds only a piece of the weights, as under FSDP2."""
-    return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
 def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
@@ -47,7 +43,7 @@ def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
 
 def laid_out_like(stored: Any, live: Any) -> Any:
     """`stored`, distributed over the ranks as `live` is, if it is."""
-    if not hasattr(live, "device_mesh"):
+    if not is_sharded(live):
         return stored
     from torch.distributed.tensor import DTensor, distribute_tensor
 

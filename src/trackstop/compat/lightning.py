@@ -2,11 +2,24 @@
 
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from trackstop.compat.fallback import warn_missing
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule, LightningModule
     from lightning.pytorch.loggers import MLFlowLogger
+
+FABRIC_CHILD = "_original_module"
+"""The name of the user's module inside Fabric's wrapper."""
+
+TRAINER_ATTRIBUTES = ("_trainer", "_fabric")
+"""The attributes in which a LightningModule holds what trains it."""
+
+
+def is_running_step_as_forward(module: nn.Module) -> bool:
+    """Whether Lightning has put a whole step in the place of `forward`, as it does under DDP."""
+    return getattr(vars(module).get("forward"), "__name__", None) == "wrapped_forward"
 
 
 def logged_hyperparameters(owner: "LightningModule | LightningDataModule") -> dict[str, object]:

@@ -74,6 +74,25 @@ def save_input_example(
     }
 
 
+def artifact_uploader(location: str, uri: str) -> Callable[[str, str | None], None] | None:
+    """A function that uploads a file to a path under the artifact URI `location`; None if unknown.
+
+    The client's public uploads take a whole folder or a run, and keep to the store's URI and
+    login with which they first reached that run.
+    """
+    found = _find_all(
+        "an upload that fails starts again with its first file",
+        "mlflow.store.artifact.artifact_repository_registry.get_artifact_repository",
+        "mlflow.utils.uri.add_databricks_profile_info_to_artifact_uri",
+    )
+    if not found:
+        return None
+    repository_at, with_profile = found
+    repository = repository_at(with_profile(location, uri), tracking_uri=uri)
+    upload: Callable[[str, str | None], None] = repository.log_artifact
+    return upload
+
+
 def sql_store() -> SqlStore | None:
     """MLflow's SQL back end; None if this release keeps any part of it elsewhere."""
     consequence = (

@@ -5,19 +5,22 @@ error becomes the reason why the model is not registered, and the best weights a
 """
 
 import importlib
-import logging
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 from torch.utils.hooks import RemovableHandle
 
-_log = logging.getLogger("trackstop")
+from trackstop.compat.fallback import warn_missing
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 COMPILED_CHILD = "_orig_mod"
 """The name of the user's module inside a torch.compile wrapper, and so in its state dict."""
@@ -25,20 +28,14 @@ COMPILED_CHILD = "_orig_mod"
 HookTable = dict[int, Callable[..., object]]
 
 
-@cache
-def _warn_missing(name: str, cost: str) -> None:
-    _log.warning("trackstop: torch %s has no %s, so %s.", torch.__version__, name, cost)
-
-
-def copy_all(
-    targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False
-) -> None:
-    """Copy each source into its target. torch's one call for all is faster for small tensors."""
-    if foreach_copy := getattr(torch, "_foreach_copy_", None):
-        foreach_copy(targets, sources, non_blocking=non_blocking)
-        return
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source, non_blocking=non_blocking)
+def children_by_every_name(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """As `named_children`, which lists a child that has two names only once."""
+    children = getattr(module, "_modules", None)
+    if children is None:
+        consequence = "regularizers know a layer that one module holds twice by its first name only"
+        warn_missing("torch", "Module._modules", consequence)
+        return list(module.named_children())
+    return [(name, child) for name, child in children.items() if child is not None]
 
 
 def child_named(module: nn.Module, name: str) -> nn.Module | None:
@@ -61,7 +58,9 @@ def inside_compile_wrapper(module: nn.Module) -> nn.Module | None:
     # Known by its child rather than its class, whose import takes a second.
     inner = child_named(module, COMPILED_CHILD)
     if inner is None and type(module).__name__ == "OptimizedModule":
-        _warn_missing(COMPILED_CHILD, "weights are saved under the compiled wrapper's names")
+        warn_missing(
+            "torch", COMPILED_CHILD, "weights are saved under the compiled wrapper's names"
+        )
     return inner
 
 
@@ -70,7 +69,9 @@ def hook_tables(handle: RemovableHandle) -> list[dict[int, object]]:
     try:
         references = [handle.hooks_dict_ref, *handle.extra_dict_ref]
     except AttributeError:
-        _warn_missing("hooks_dict_ref", "copies of the model made in the run keep its hooks")
+        warn_missing(
+            "torch", "hooks_dict_ref", "copies of the model made in the run keep its hooks"
+        )
         return []
     tables = [reference() for reference in references]
     return [table for table in tables if table is not None and handle.id in table]
@@ -112,7 +113,7 @@ def never_compile_alone(code: CodeType) -> None:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError):
-        _warn_missing("way to skip a frame", "a compiled model may be compiled once more")
+        warn_missing("torch", "way to skip a frame", "a compiled model may be compiled once more")
 
 
 def forget_compiled_code() -> None:
@@ -129,6 +130,113 @@ def in_fake_mode() -> bool:
         return torch._guards.active_fake_mode() is not None
     except AttributeError:
         return torch.compiler.is_exporting()  # This is also true while another thread exports.
+
+
+def inner_schedulers(scheduler: object) -> list[LRScheduler]:
+    """The schedulers that a `SequentialLR` or `ChainedScheduler` holds; [] for other kinds."""
+    inner = getattr(scheduler, "_schedulers", None)
+    if inner is None and isinstance(scheduler, SequentialLR | ChainedScheduler):
+        warn_missing(
+            "torch",
+            f"{type(scheduler).__name__}._schedulers",
+            "early stopping does not wait for its drops, and it is stepped once an epoch unless "
+            "it is given as ts.Schedule(scheduler, every='step')",
+        )
+    return list(inner or ())
+
+
+def sequential_milestones(scheduler: SequentialLR) -> list[int] | None:
+    """The steps at which `scheduler` moves on to its next inner scheduler; None if unknown."""
+    milestones: list[int] | None = getattr(scheduler, "_milestones", None)
+    if milestones is None:
+        consequence = "early stopping does not wait for its drops"
+        warn_missing("torch", "SequentialLR._milestones", consequence)
+    return milestones
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """A number that changes whenever `tensor` is written in place; None if unknown."""
+    version: int | None = getattr(tensor, "_version", None)
+    if version is None:
+        consequence = "each step waits for the GPU to read a learning rate that is kept there"
+        warn_missing("torch", "Tensor._version", consequence)
+    return version
+
+
+def run_hook_first(handle: RemovableHandle) -> None:
+    """Put an optimizer's step hook before the others. torch has no `prepend=` for these."""
+    try:
+        handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]
+    except AttributeError:
+        consequence = "proximal L1 and MaxNorm act after the optimizer's other step hooks"
+        warn_missing("torch", "RemovableHandle.hooks_dict_ref", consequence)
+
+
+def shard_offset(tensor: "DTensor") -> list[int]:
+    """Where this rank's piece of a distributed tensor starts, in each dimension."""
+    if describe := getattr(tensor, "__create_chunk_list__", None):
+        (chunk,) = describe()
+        return list(chunk.offsets)
+    warn_missing("torch", "__create_chunk_list__", "shards are taken to be cut as torch.chunk cuts")
+    offset, mesh = [0] * tensor.ndim, tensor.device_mesh
+    for axis, placement in enumerate(tensor.placements):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            piece = math.ceil(tensor.shape[dim] / mesh.size(axis))
+            offset[dim] += piece * mesh.get_local_rank(axis)
+    return offset
+
+
+# torch's one call for a list is faster for small tensors. The loops give the same results.
+
+
+def copy_all(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False
+) -> None:
+    """Copy each source into its target."""
+    if foreach_copy := getattr(torch, "_foreach_copy_", None):
+        foreach_copy(targets, sources, non_blocking=non_blocking)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking=non_blocking)
+
+
+def add_all(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:
+    """Add `alpha` times each term to its target, in place."""
+    if foreach_add := getattr(torch, "_foreach_add_", None):
+        foreach_add(targets, terms, alpha=alpha)
+        return
+    for target, term in zip(targets, terms, strict=True):
+        target.add_(term, alpha=alpha)
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> Sequence[Tensor]:
+    """Each tensor times `factor`, as new tensors."""
+    if foreach_mul := getattr(torch, "_foreach_mul", None):
+        return list(foreach_mul(tensors, factor))
+    return [tensor * factor for tensor in tensors]
+
+
+def scaled_signs(tensors: Sequence[Tensor], factor: Tensor | None) -> Sequence[Tensor]:
+    """The signs of each tensor, times `factor` if there is one, as new tensors."""
+    foreach_sign = getattr(torch, "_foreach_sign", None)
+    foreach_mul = getattr(torch, "_foreach_mul_", None)
+    if foreach_sign is None or foreach_mul is None:
+        return [each.sign() if factor is None else each.sign() * factor for each in tensors]
+    signs: Sequence[Tensor] = foreach_sign(tensors)
+    if factor is not None:
+        foreach_mul(signs, factor)
+    return signs
+
+
+def clamp_all(tensors: Sequence[Tensor], bound: float) -> Sequence[Tensor]:
+    """Each tensor clamped to the range from `-bound` to `bound`, as new tensors."""
+    clamp_max = getattr(torch, "_foreach_clamp_max", None)
+    clamp_min = getattr(torch, "_foreach_clamp_min_", None)
+    if clamp_max is None or clamp_min is None:
+        return [tensor.clamp(-bound, bound) for tensor in tensors]
+    clamped: Sequence[Tensor] = clamp_max(tensors, bound)
+    clamp_min(clamped, -bound)
+    return clamped
 
 
 # Only packaging uses what follows. It mutes the log, so these report through its errors.

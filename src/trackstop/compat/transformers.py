@@ -1,12 +1,18 @@
 """The private names of Transformers, and the Trainer that it keeps from its callbacks."""
 
 import inspect
+import sys
 import traceback
-from typing import NamedTuple
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-from transformers import Trainer, TrainerCallback
+from torch import nn
 
 from trackstop.compat.fallback import warn_missing
+
+if TYPE_CHECKING:  # Packaging imports this module for any model.
+    from transformers import Trainer, TrainerCallback
 
 
 class LoopMethods(NamedTuple):
@@ -17,7 +23,7 @@ class LoopMethods(NamedTuple):
     ending: str = "_finalize_training"
 
 
-def calling_trainer() -> Trainer | None:
+def calling_trainer() -> "Trainer | None":
     """The Trainer whose callback hook is running, if there is one.
 
     Hooks get the model, optimizer and scheduler, but neither the Trainer nor its other callbacks,
@@ -25,6 +31,8 @@ def calling_trainer() -> Trainer | None:
     `report_to="mlflow"` would write each metric twice, and the Trainer's schedule would undo
     `decay`.
     """
+    from transformers import Trainer
+
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         caller = frame.f_locals.get("self")
         if isinstance(caller, Trainer):
@@ -32,7 +40,7 @@ def calling_trainer() -> Trainer | None:
     return None
 
 
-def loop_methods(trainer: Trainer | None) -> LoopMethods | None:
+def loop_methods(trainer: "Trainer | None") -> LoopMethods | None:
     """The methods to wrap in `trainer`; None if any is gone, or there is no Trainer."""
     methods = LoopMethods()
     for name in methods:
@@ -46,7 +54,7 @@ def loop_methods(trainer: Trainer | None) -> LoopMethods | None:
     return methods
 
 
-def take_over_ending(logger: TrainerCallback) -> bool:
+def take_over_ending(logger: "TrainerCallback") -> bool:
     """Keep an `MLflowCallback` from ending its run, and return whether it would have."""
     would_end = getattr(logger, "_auto_end_run", None)
     if would_end is None:
@@ -55,3 +63,24 @@ def take_over_ending(logger: TrainerCallback) -> bool:
         return False
     logger._auto_end_run = False  # type: ignore[attr-defined]
     return bool(would_end)
+
+
+@dataclass(frozen=True)
+class OutputRegistration:
+    """What a Transformers model's constructor does: ``home.<table>[model] = outputs``.
+
+    Without that entry, the model returns no hidden states or attentions.
+    """
+
+    home: ModuleType
+    table: str
+    outputs: object
+
+
+def output_registration(module: nn.Module) -> OutputRegistration | None:
+    """The entry that `module` needs in a new process, or None if it needs none."""
+    home = sys.modules.get("transformers.utils.output_capturing")
+    outputs = getattr(module, "_can_record_outputs", None)
+    if home is None or not outputs or not hasattr(home, "_CAN_RECORD_REGISTRY"):
+        return None
+    return OutputRegistration(home, "_CAN_RECORD_REGISTRY", outputs)

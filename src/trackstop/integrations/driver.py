@@ -123,7 +123,7 @@ class Driver:
 
     def reach(self, epoch: int, limit: int | None) -> bool:
         """Follow the framework into an epoch, and return whether training should stop."""
-        return self.run is not None and self.run._reach(epoch, limit).should_stop
+        return self.run is not None and self.run._follow_epoch(epoch, limit).should_stop
 
     def record(self, metrics: Mapping[str, object], step: int | None = None) -> None:
         """Take what the framework hands its loggers, for the next check or as points at `step`."""

@@ -1,18 +1,15 @@
 """The options of `track` that the framework callbacks take."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
-from trackstop.events import Event
 from trackstop.optim.rates import Decay
-from trackstop.optim.regularizers import L1, L2, Dropout, ElasticNet, MaxNorm
+from trackstop.optim.regularizers import Regularizer
 from trackstop.packaging.options import Register
-
-_Regularizer: TypeAlias = L1 | L2 | ElasticNet | MaxNorm | Dropout
-_Listener: TypeAlias = Callable[[Event], object]
+from trackstop.run.listeners import Listener
 
 
 class CallbackOptions(TypedDict, total=False):
@@ -28,7 +25,7 @@ class CallbackOptions(TypedDict, total=False):
     ignore_first: int
     stop: StopRule | Sequence[StopRule] | None
     decay: Decay | Sequence[Decay] | None
-    regularize: _Regularizer | Sequence[_Regularizer] | None
+    regularize: Regularizer | Sequence[Regularizer] | None
     register: str | Register | None
     dataset: str | None
     nested: bool
@@ -37,6 +34,6 @@ class CallbackOptions(TypedDict, total=False):
     offline: bool
     directory: str | os.PathLike[str] | None
     timeout: float
-    listeners: _Listener | Sequence[_Listener]
+    listeners: Listener | Sequence[Listener]
     progress: bool | None
     distributed: bool

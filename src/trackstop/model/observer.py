@@ -15,7 +15,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from trackstop.compat import torch as torch_compat
-from trackstop.compat.for_merge import is_running_step_as_forward
+from trackstop.compat.lightning import is_running_step_as_forward
 from trackstop.model.hooks import hide_from_copies
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: object) -> bool:
     """Whether `tensor` is a DTensor, without the slow import of that class."""
     return hasattr(tensor, "placements")
 

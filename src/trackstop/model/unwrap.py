@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from trackstop.compat.for_merge import FABRIC_CHILD
+from trackstop.compat.lightning import FABRIC_CHILD
 from trackstop.compat.torch import COMPILED_CHILD, child_named, inside_compile_wrapper
 
 

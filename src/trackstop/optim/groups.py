@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trackstop.compat.torch_optim import write_count
+from trackstop.compat.torch import write_count
 
 
 class ParameterGroups:

@@ -136,11 +136,6 @@ class Rates:
         given = [managed.scheduler for managed in self._managed]
         return [each for each in schedulers.attached_to(self._optimizers) if each not in given]
 
-    @property
-    def strays(self) -> list[Scheduler]:
-        """Another name for `unmanaged_schedulers`."""
-        return self.unmanaged_schedulers
-
     def state_dict(self) -> dict[str, Any]:
         """The state beyond the optimizers' own, with the keys of `SavedRates`."""
         self._adopt_user_changes()

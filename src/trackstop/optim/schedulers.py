@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import (
     StepLR,
 )
 
-from trackstop.compat.torch_optim import inner_schedulers, sequential_milestones
+from trackstop.compat.torch import inner_schedulers, sequential_milestones
 from trackstop.controllers.decay import Schedule, Scheduler
 from trackstop.optim.optimizers import bare
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trackstop.compat import torch as torch_compat
 from trackstop.compat.accelerate import undo_mixed_precision
-from trackstop.compat.for_merge import TRAINER_ATTRIBUTES
+from trackstop.compat.lightning import TRAINER_ATTRIBUTES
 from trackstop.errors import TrackstopError
 from trackstop.model.unwrap import unwrap
 from trackstop.packaging.closures import closure_values, closure_with

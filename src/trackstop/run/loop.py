@@ -92,7 +92,7 @@ class Loop:
         options.regularization.attach(observer)
         options.regularization.set_epoch(0)
         if self.resumable and self.ranks.lead:
-            options.warn_of_unsaved(self._rates.strays)
+            options.warn_of_unsaved(self._rates.unmanaged_schedulers)
 
     def epochs(self, limit: int) -> Iterator[int]:
         """Yield the epochs that are left, and end each when the next is asked for."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from trackstop.compat.mlflow import active_experiment_id
 from trackstop.store.uris import redact, resolve_uri
 
 _hosts_in_use: set[str] = set()
@@ -46,7 +47,7 @@ def find_host(uri: str, run_id: str | None, *, nested: bool) -> Host | None:
 
 def default_experiment() -> tuple[str | None, str | None]:
     """The name or the id of the experiment that MLflow's own calls would use."""
-    chosen = getattr(sys.modules.get("mlflow.tracking.fluent"), "_active_experiment_id", None)
+    chosen = active_experiment_id()
     if chosen is None and (name := os.environ.get("MLFLOW_EXPERIMENT_NAME")):
         return name, None
     return None, chosen or os.environ.get("MLFLOW_EXPERIMENT_ID") or None

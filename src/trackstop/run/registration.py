@@ -19,8 +19,6 @@ from trackstop.packaging.package import (
 from trackstop.packaging.recording import InputRecorder
 from trackstop.packaging.replica import served_module
 
-__all__ = ["Package", "Registration"]
-
 _log = logging.getLogger("trackstop")
 
 

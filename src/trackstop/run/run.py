@@ -241,7 +241,7 @@ class Run:
         events = () if lifecycle.finished_before else judge(lifecycle.loop.classic_state)
         return self._check({controllers.monitor: loss}, events)
 
-    def _reach(self, epoch: int, limit: int | None) -> Decision:
+    def _follow_epoch(self, epoch: int, limit: int | None) -> Decision:
         """`epochs` for the framework adapters, whose loops may have no limit or outlast a stop."""
         loop = self._inside("epochs").loop
         loop.follow(epoch, limit)

@@ -8,12 +8,13 @@ import torch
 from trackstop.checkpoints.extras import Extra
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
+from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularizer
 from trackstop.packaging.options import Register
 from trackstop.run.listeners import Listener, Listeners
 from trackstop.run.run import Run
 from trackstop.run.store_options import StoreOptions
-from trackstop.run.training_options import Decay, TrainingOptions
+from trackstop.run.training_options import TrainingOptions
 
 
 def track(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trackstop.checkpoints import statefile
 from trackstop.checkpoints.extras import Extra, extra_state
@@ -18,6 +18,7 @@ from trackstop.controllers.stopping import EarlyStopping, leaves
 from trackstop.errors import require
 from trackstop.optim import schedulers
 from trackstop.optim.optimizers import bare
+from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularization, Regularizer
 from trackstop.packaging.options import Register
 from trackstop.run.params import flatten
@@ -25,7 +26,6 @@ from trackstop.run.settings import describe
 
 _log = logging.getLogger("trackstop")
 _DECAYS = (ExponentialDecay, PlateauDecay, LinearWarmup, Schedule)
-Decay = ExponentialDecay | PlateauDecay | LinearWarmup | Schedule | LRScheduler
 
 
 class TrainingOptions:
@@ -94,10 +94,10 @@ class TrainingOptions:
                 "would lose them. Pass the modules that hold them in state=."
             )
 
-    def warn_of_unsaved(self, own_schedulers: Sequence[object]) -> None:
+    def warn_of_unsaved(self, unmanaged: Sequence[object]) -> None:
         """Name the user's own schedulers that a resume would not get back."""
         saved = [getattr(extra, "scheduler", extra) for extra in self.objects.extras.values()]
-        for scheduler in own_schedulers:
+        for scheduler in unmanaged:
             if not any(scheduler is each for each in saved):
                 _log.warning(
                     "trackstop: a resume would restart your %s from its first step. Pass it in "

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import mlflow
 from filelock import FileLock
@@ -18,7 +16,7 @@ from mlflow.exceptions import MlflowException
 from trackstop.compat.mlflow import SqlStore, sql_store
 from trackstop.errors import TrackstopError
 from trackstop.store.failures import brief
-from trackstop.store.uris import redact, resolve_uri, sqlite_file, sqlite_uri
+from trackstop.store.uris import local_path, redact, resolve_uri, sqlite_file, sqlite_uri
 from trackstop.system.shell import shell_command
 
 if TYPE_CHECKING:
@@ -142,7 +140,7 @@ def _advice(uri: str, error: Exception) -> str | None:
     if "not a database" in text:
         return f"The store {where} is not a database: name another, or move that file away."
     if "MLFLOW_ALLOW_FILE_STORE" in text:
-        source = Path(url2pathname(urlsplit(uri).path))
+        source = local_path(uri) or Path(uri)
         target = sqlite_uri(source.with_name("mlflow.db"))
         convert = ["mlflow", "migrate-filestore", "--source", str(source), "--target", target]
         move = shell_command("trackstop", "sync", "--tracking-uri", target)

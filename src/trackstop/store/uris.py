@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 _SQLITE = "sqlite:///"
 # A password may hold anything, even a space; digits alone before one are a port.
@@ -53,6 +53,17 @@ def sqlite_file(uri: str) -> Path | None:
     if not uri.startswith(_SQLITE):
         return None
     return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0]))
+
+
+def local_path(uri: str) -> Path | None:
+    """The folder or file that a path or a file URI names; None for any other URI."""
+    if not re.match(r"[\w+.-]{2,}:", uri):  # One letter before the colon is a drive.
+        return Path(uri)
+    from urllib.request import url2pathname  # Slow to import.
+
+    parts = urlsplit(uri)
+    is_here = parts.scheme == "file" and parts.netloc in ("", "localhost")
+    return Path(url2pathname(parts.path)) if is_here else None
 
 
 def redact(text: str) -> str:

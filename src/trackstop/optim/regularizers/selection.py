@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 from torch.jit import ScriptModule
 
-from trackstop.compat.torch_optim import children_by_every_name
+from trackstop.compat.torch import children_by_every_name
 from trackstop.errors import require
 from trackstop.model.unwrap import unwrap
 

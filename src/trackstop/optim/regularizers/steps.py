@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from trackstop.compat.torch_optim import (
+from trackstop.compat.torch import (
     add_all,
     clamp_all,
     multiply_all,

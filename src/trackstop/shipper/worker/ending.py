@@ -7,10 +7,10 @@ import shutil
 import traceback
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from mlflow.entities import Metric
-from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.uri import is_local_uri
 
 from trackstop.journal.checksum import files_in
 from trackstop.journal.receipt import Outcome
@@ -24,6 +24,7 @@ from trackstop.shipper.worker.remote_run import RemoteRun
 from trackstop.shipper.worker.translate import identity_tags
 from trackstop.shipper.worker.uploads import Upload, UploadQueue
 from trackstop.store import failures, names
+from trackstop.store.uris import local_path
 
 _DESCRIPTION = "mlflow.note.content"
 _SIGNATURE = "*Written by trackstop.*"
@@ -97,23 +98,31 @@ class Ending:
         self._artifacts = stored.info.artifact_uri
         self._may_describe = _is_ours(stored.data.tags.get(_DESCRIPTION))
 
-    def _queue(self, file: FileReady, location: str, place: str = "") -> None:
-        upload = Upload(self._folder.path / file.path, location, place, file.checksum)
-        if self._run.receipt.uploaded.get(upload.destination) != file.checksum:
-            self._run.receipt.uploaded.pop(upload.destination, None)
+    def _to_run(self, source: Path, place: str, checksum: str | None = None) -> None:
+        whole = partial(self._run.client.log_artifacts, self._run.run_id, str(source), place)
+        self._queue(Upload(source, self._artifacts, place, whole, checksum))
+
+    def _to_model(self, model: Publication, source: Path, checksum: str | None = None) -> None:
+        whole = partial(self._run.client.log_model_artifacts, model.model_id, str(source))
+        self._queue(Upload(source, model.location, "", whole, checksum))
+
+    def _queue(self, upload: Upload) -> None:
+        """Queue an upload, unless MLflow is known to hold that very file."""
+        uploaded = self._run.receipt.uploaded
+        if upload.checksum is None or uploaded.get(upload.destination) != upload.checksum:
             self._uploads.add(upload)
 
     def _queue_weights(self) -> None:
         if self._weights is None:
             return
         place = posixpath.dirname(names.CHECKPOINT)
-        first_file = files_in(self._folder.path / self._weights.path)[0].name
-        self._queue(self._weights, self._artifacts, place)
-        uri = f"{self._artifacts}/{place}/{first_file}"
-        if is_local_uri(uri, is_tracking_or_registry_uri=False):
-            self._checkpoint = local_file_uri_to_path(uri)
+        source = self._folder.path / self._weights.path
+        artifact = f"{place}/{files_in(source)[0].name}"
+        self._to_run(source, place, self._weights.checksum)
+        if local := local_path(self._artifacts):
+            self._checkpoint = str(local / artifact)
         else:
-            self._checkpoint = f"runs:/{self._run.run_id}/{place}/{first_file}"
+            self._checkpoint = f"runs:/{self._run.run_id}/{artifact}"
 
     def _queue_package(self) -> None:
         model, folder = self._publication, self._folder
@@ -122,8 +131,8 @@ class Ending:
         with self._run.context.heartbeat.computing():
             package = folder.path / self._package.path
             write_mlmodel(package, folder.mlmodel, model_id=model.model_id, run_id=self._run.run_id)
-        self._queue(self._package, model.location)
-        self._uploads.add(Upload(folder.mlmodel, model.location))
+        self._to_model(model, package, self._package.checksum)
+        self._to_model(model, folder.mlmodel)
 
     def _link_model(self) -> None:
         """Make the model the run's output, and give it the best check's metrics."""
@@ -156,7 +165,7 @@ class Ending:
                 context.notify(context.log.pointing_here(problem))
             else:
                 (notes / name).write_bytes(content)
-        self._uploads.add(Upload(notes, self._artifacts, names.NOTES))
+        self._to_run(notes, names.NOTES)
 
     def _remove_duplicates(self) -> None:
         if self._publication:

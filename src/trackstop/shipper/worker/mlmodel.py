@@ -9,9 +9,9 @@ import mlflow
 import numpy as np
 import yaml
 from mlflow.models import Model, ModelSignature
-from mlflow.models.utils import _save_example
 from mlflow.types import Schema, TensorSpec
 
+from trackstop.compat.mlflow import save_input_example
 from trackstop.errors import TrackstopError
 
 _VERSION = 1
@@ -40,7 +40,7 @@ def write_mlmodel(package: Path, target: Path, *, model_id: str, run_id: str) ->
     if (example := package / "data" / "example.npz").exists():
         with np.load(example) as file:
             arrays = {spec["name"]: file[f"arr_{i}"] for i, spec in enumerate(manifest["inputs"])}
-            _save_example(model, arrays if manifest["named_inputs"] else file["arr_0"], str(target))
+            save_input_example(model, arrays if manifest["named_inputs"] else file["arr_0"], target)
     model.save(str(target / "MLmodel"))
 
 

@@ -1,13 +1,13 @@
 """The upload queue of one run. It has a thread of its own, so metrics never wait for a file."""
 
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
-
+from trackstop.compat.mlflow import artifact_uploader
 from trackstop.errors import TrackstopError
 from trackstop.journal.checksum import checksum, files_in
 from trackstop.shipper.worker.context import JobContext
@@ -21,6 +21,7 @@ class Upload:
         source: The folder.
         location: The artifact URI of a run or a logged model.
         place: The path there under which the files go.
+        through_client: Uploads the whole folder, if it cannot go file by file.
         checksum: What the journal announced; None for the shipper's own files.
         left: The files that have not arrived, once the source has been checked.
         cancelled: Whether it is no longer wanted.
@@ -28,7 +29,8 @@ class Upload:
 
     source: Path
     location: str
-    place: str = ""
+    place: str
+    through_client: Callable[[], None]
     checksum: str | None = None
     left: deque[Path] | None = field(default=None, init=False)
     cancelled: bool = field(default=False, init=False)
@@ -102,11 +104,23 @@ class UploadQueue:
             self._waiting.popleft()
 
     def _upload(self, upload: Upload) -> None:
-        if upload.left is None and not upload.cancelled:
+        if upload.cancelled:
+            return
+        if upload.left is None:
             self._require_intact(upload)
             upload.left = deque(files_in(upload.source))
+        if not upload.left:
+            return
+        send = artifact_uploader(upload.location, self._context.uri)
+        if send is None:
+            with self._transferring(upload.left):
+                upload.through_client()
+            return
         while upload.left and not upload.cancelled:
-            self._send(upload, upload.left[0])
+            file = upload.left[0]
+            parts = [upload.place, *file.parent.relative_to(upload.source).parts]
+            with self._transferring([file]):
+                send(str(file), "/".join(filter(None, parts)) or None)
             upload.left.popleft()
 
     def _require_intact(self, upload: Upload) -> None:
@@ -120,12 +134,9 @@ class UploadQueue:
                 "folder is a copy, copy the whole folder again."
             )
 
-    def _send(self, upload: Upload, file: Path) -> None:
-        uri, heartbeat = self._context.uri, self._context.heartbeat
-        # The client's own uploads would keep to the URI and login that first reached the run.
-        location = add_databricks_profile_info_to_artifact_uri(upload.location, uri)
-        parts = [upload.place, *file.parent.relative_to(upload.source).parts]
-        with heartbeat.transferring(file.stat().st_size):
-            repository = get_artifact_repository(location, tracking_uri=uri)
-            repository.log_artifact(str(file), "/".join(filter(None, parts)) or None)
+    @contextmanager
+    def _transferring(self, files: Iterable[Path]) -> Iterator[None]:
+        heartbeat = self._context.heartbeat
+        with heartbeat.transferring(sum(file.stat().st_size for file in files)):
+            yield
         heartbeat.delivered()

@@ -18,8 +18,8 @@ from torch import nn
 
 from trackstop.compat import cloudpickle as cloudpickle_compat
 from trackstop.compat.cloudpickle import Reduction
-from trackstop.compat.for_merge import output_registration
 from trackstop.compat.torch import uncompiled
+from trackstop.compat.transformers import output_registration
 from trackstop.packaging.closures import closure_values, closure_with
 from trackstop.packaging.formats.code.bytecode import used_names
 from trackstop.packaging.formats.code.reachability import Reachability, is_attribute_dict

@@ -122,6 +122,11 @@ def test_a_record_that_is_not_understood_is_not_passed_over(real, tmp_path, line
         read(tmp_path / "j")
 
 
+def test_a_stop_whose_message_is_no_text_can_be_read(tmp_path):
+    (tmp_path / "j").write_text('{"kind":"end","time":1,"reason":"mine","message":null}\n')
+    assert read(tmp_path / "j")[0].message == "None"
+
+
 def test_numpys_numbers_and_strings_are_written_as_plain_ones(tmp_path):
     append(tmp_path / "j", records.Points([(np.str_("a"), np.int64(1), 2, np.float32(0.5))]))
     assert read(tmp_path / "j")[0].points == [("a", 1, 2, 0.5)]

@@ -106,6 +106,14 @@ def test_credentials_are_taken_out_of_a_uri(uri, shown):
     assert redact(uri) == shown
 
 
+@pytest.mark.parametrize("said", [f"Authorization: {BASIC}", repr(f"{SECRET}\n"), "Bearer a.B-9"])
+def test_a_login_is_taken_out_of_an_error_as_it_was_sent(monkeypatch, said):
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", f"{SECRET}\n")
+    scrubbed = failures.scrub(f"Basic authentication failed: {said}", "http://127.0.0.1")
+    assert scrubbed.startswith("Basic authentication failed: ")
+    assert scrubbed.removesuffix("\\n'").endswith("***")
+
+
 def test_a_password_that_is_a_common_word_does_not_garble_advice(monkeypatch):
     monkeypatch.setitem(os.environ, "POSTGRES_PASSWORD", "mlflow")
     advice = ts.TrackstopError("Run `mlflow db upgrade`.")

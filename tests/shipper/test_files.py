@@ -13,11 +13,11 @@ from support.delivered import (
     train,
     versions,
 )
-from support.scripted import play
+from support.scripted import assert_same, play, small_model, weights_at
 from support.servers import wait_for
 
 import trackstop as ts
-from trackstop.journal.checksum import checksum
+from trackstop.journal.checksum import checksum, names_in
 from trackstop.journal.history import History
 from trackstop.store import names
 
@@ -40,7 +40,9 @@ def test_the_journal_names_exactly_the_files_that_are_there(directory, name):
     folder = folder_in(directory)
     files = History.of(folder.journal).files.values()
     assert sorted(file.role for file in files) == ["best", "model", "state"]
-    on_disk = {path.name: checksum(path) for path in folder.path.iterdir() if path.is_dir()}
+    on_disk = {
+        path.name: checksum(path, names_in(path)) for path in folder.path.iterdir() if path.is_dir()
+    }
     assert {file.path: file.checksum for file in files} == on_disk
     assert [file.best.value for file in files if file.best] == [0.5]
 
@@ -72,7 +74,9 @@ def test_the_shipper_leaves_the_package_as_it_was_announced(proxy, via, name):
         train(name, register=name, timeout=0, **via)
         wait_for(lambda: outage.hits)
         folder = folder_in(via["directory"])
-        assert checksum(folder.package) == History.of(folder.journal).files["model"].checksum
+        assert History.of(folder.journal).files["model"].checksum == checksum(
+            folder.package, names_in(folder.package)
+        )
 
 
 @pytest.mark.parametrize("moved", [False, True])
@@ -144,6 +148,32 @@ def test_a_file_that_has_changed_is_not_uploaded(directory, server, remote, name
     file.write_bytes(whole)
     ts.sync(directory)
     assert_whole(remote, name, registered=True)
+
+
+def test_what_a_file_manager_adds_to_a_copy_is_left_out(directory, server, remote, name):
+    train(name, register=name, offline=True, directory=directory)
+    for folder in [path for path in directory.rglob("*") if path.is_dir()]:
+        (folder / ".DS_Store").write_text("icons")
+    assert [run.version for run in ts.sync(directory, tracking_uri=server)] == [1]
+    assert_whole(remote, name, registered=True)
+
+
+def test_a_run_interrupted_before_it_has_announced_its_weights_keeps_them(
+    directory, server, name, monkeypatch
+):
+    options = {"experiment": name, "tracking_uri": server, "directory": directory}
+    first = play([0.9, 0.5], **options)
+    run = ts.track(first.model, progress=False, **options)
+    run.load_state_dict(first.state_dict())
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("trackstop.journal.checksum.checksum", interrupt)
+    with pytest.raises(KeyboardInterrupt), run:
+        pass
+    assert (run.result.reason, run.result.best_value) == ("interrupted", 0.5)
+    assert_same(ts.load_weights(small_model(), run.result), weights_at(1))
 
 
 def test_a_failure_is_logged_once_and_the_warning_points_to_it(proxy, via, remote, name, warned):

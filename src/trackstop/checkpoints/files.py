@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
-from trackstop.journal.checksum import checksum
+from trackstop.journal.checksum import file_record
 from trackstop.journal.records import FileReady, require_format
 
 Kind = Literal["best", "state"]
@@ -72,7 +72,7 @@ class Checkpoint:
     def announcement(self) -> FileReady:
         """The record that says that it is whole. This reads all of it, for the checksum."""
         best = self.best() if self.kind == "best" else None
-        return FileReady(self.kind, self.path.name, checksum(self.path), best)
+        return file_record(self.kind, self.path, [file.name for file in self.files()], best)
 
     def remove(self) -> None:
         """Delete it."""

@@ -40,12 +40,8 @@ class CheckpointManager:
         *,
         resumable: bool,
     ) -> None:
-        self._objects, self._model, self._ranks, self._folder = (
-            objects,
-            objects.model,
-            ranks,
-            folder,
-        )
+        self._objects, self._model = objects, objects.model
+        self._ranks, self._folder = ranks, folder
         self._sharded = ranks.world > 1 and any(map(is_sharded, self._model.parameters()))
         self._holds_weights = ranks.lead or self._sharded
         all_ranks_write = ranks.world > 1 and (self._sharded or resumable)

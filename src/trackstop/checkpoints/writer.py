@@ -82,7 +82,7 @@ class CheckpointWriter:
         self, checkpoint: Checkpoint, state: object, about: Mapping[str, object], parts: int = 1
     ) -> None:
         """Copy `state` now, and write it soon as this rank's one of `parts` files."""
-        snapshot = self._free_snapshot(checkpoint.kind)
+        snapshot = self._make_room(checkpoint.kind)
         snapshot.take(state)
         write = _Write(checkpoint, snapshot, about, parts, self._best)
         with self._changed:
@@ -109,8 +109,8 @@ class CheckpointWriter:
         if not abandoned:  # Freeing tensors while the interpreter exits would abort the process.
             self._thread.join()
 
-    def _free_snapshot(self, kind: Kind) -> Snapshot:
-        """Buffers that no write needs, for a snapshot that supersedes the last of its kind."""
+    def _make_room(self, kind: Kind) -> Snapshot:
+        """Drop the waiting writes that a new one of `kind` supersedes, and return free buffers."""
         with self._changed:
             if self._lockstep:
                 self._changed.wait_for(lambda: not self._waiting_of(kind))

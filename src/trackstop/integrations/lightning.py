@@ -18,7 +18,7 @@ with needs("lightning"):
     from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from trackstop.integrations.lightning_inputs import Rehearsal, servable
+    from trackstop.integrations.lightning_inputs import InputProbe, servable
     from trackstop.integrations.lightning_logs import RunLogger, SharedLogger
 
 
@@ -54,7 +54,7 @@ class TrackstopCallback(EarlyStopping):
         self.monitor = self._driver.options["monitor"]
         self._undo = ExitStack()
         self._logger: SharedLogger | None = None
-        self._rehearsal: Rehearsal | None = None
+        self._probe: InputProbe | None = None
         # Lightning never drops a metric, so a new value is known by being another tensor.
         self._old_monitor: Tensor | None = None
         # The metrics of a validation that has not been checked, because it lacked the monitor.
@@ -103,8 +103,8 @@ class TrackstopCallback(EarlyStopping):
             model, trainer.optimizers, params=params, handles_sigterm=True, **options
         )
         if register and model is pl_module and options["register"].example is None:
-            self._rehearsal = Rehearsal(pl_module, wrapped=trainer.model is not pl_module)
-            self._undo.callback(self._rehearsal.close)
+            self._probe = InputProbe(pl_module, wrapped=trainer.model is not pl_module)
+            self._undo.callback(self._probe.close)
         if not self._logger:
             run_logger = RunLogger(self._driver, trainer)
             trainer.loggers.append(run_logger)
@@ -119,9 +119,9 @@ class TrackstopCallback(EarlyStopping):
 
     def on_train_batch_end(self, *_: object, **__: object) -> None:
         """After the first step, show the packager the module's inputs."""
-        if rehearsal := self._rehearsal:
-            self._rehearsal = None
-            rehearsal.perform()
+        if probe := self._probe:
+            self._probe = None
+            probe.perform()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Remember the monitor's value from before this validation."""
@@ -187,7 +187,7 @@ class TrackstopCallback(EarlyStopping):
 
     def _release(self) -> None:
         self._undo.close()
-        self._logger = self._rehearsal = self._old_monitor = self._unchecked = None
+        self._logger = self._probe = self._old_monitor = self._unchecked = None
 
 
 def _swap_in_averaged_weights(trainer: Trainer, module: LightningModule, undo: ExitStack) -> None:

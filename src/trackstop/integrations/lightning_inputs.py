@@ -28,7 +28,7 @@ def servable(module: LightningModule, register: str | Register) -> tuple[nn.Modu
     )
 
 
-class Rehearsal:
+class InputProbe:
     """Calls the module once with the inputs of its first training step, if no step does.
 
     The packager learns from the first call in eval mode. It sees none if steps go straight to a
@@ -38,6 +38,7 @@ class Rehearsal:
     def __init__(self, module: LightningModule, wrapped: bool) -> None:
         self._module, self._wrapped = module, wrapped
         self._calls: list[tuple[nn.Module, Any, Any]] = []
+        self._awaits_step_call = wrapped  # Lightning's own call comes first.
         self._hooks = ExitStack()
         for each in module.modules():
             if each is module or next(each.parameters(), None) is not None:
@@ -52,7 +53,7 @@ class Rehearsal:
     def perform(self) -> None:
         """After the first training step: make the call."""
         self.close()
-        module, calls = self._module, self._calls[self._wrapped :]
+        module, calls = self._module, self._calls
         own = [call for call in calls if call[0] is module]
         if not calls or (own and not self._wrapped):
             return
@@ -69,5 +70,7 @@ class Rehearsal:
                 each.training = training
 
     def _note(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if module is self._module or len(self._calls) <= self._wrapped:
+        if self._awaits_step_call:
+            self._awaits_step_call = False
+        elif module is self._module or not self._calls:
             self._calls.append((module, args, kwargs))

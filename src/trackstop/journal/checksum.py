@@ -1,31 +1,40 @@
-"""The checksum of an announced file or folder."""
+"""The checksum of announced files."""
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import xxhash
 
-
-def files_in(path: Path) -> list[Path]:
-    """The files of a folder in a fixed order, without drafts that a kill has left; or the file."""
-    if not path.is_dir():
-        return [path]
-    found = (each for each in path.rglob("*") if each.is_file() and not _is_draft(each))
-    return sorted(found, key=Path.as_posix)
+from trackstop.controllers.combined import Best
+from trackstop.journal.records import FileReady, Role
 
 
-def checksum(path: Path) -> str:
-    """A digest of the content of a file, or of the names and contents of a folder's files.
+def names_in(folder: Path) -> list[str]:
+    """The relative names of a folder's files in a fixed order, without drafts left by a kill."""
+    files = (each for each in folder.rglob("*") if each.is_file() and not _is_draft(each))
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def checksum(folder: Path, names: Sequence[str]) -> str:
+    """A digest of the names and contents of these files. Others in the folder do not count.
 
     It detects damage, not forgery, so the hash is one that keeps up with the disk.
     """
     whole = xxhash.xxh3_128()
-    for file in files_in(path):
-        with file.open("rb") as opened:
-            content = hashlib.file_digest(opened, xxhash.xxh3_128)
-        whole.update(os.fsencode(file.relative_to(path).as_posix()) + b"\0" + content.digest())
+    for name in names:
+        with (folder / name).open("rb") as file:
+            content = hashlib.file_digest(file, xxhash.xxh3_128)
+        whole.update(os.fsencode(name) + b"\0" + content.digest())
     return f"xxh3-128:{whole.hexdigest()}"
+
+
+def file_record(
+    role: Role, folder: Path, names: Sequence[str], best: Best | None = None
+) -> FileReady:
+    """The record that announces these files, of a folder that lies directly in the run's."""
+    return FileReady(role, folder.name, list(names), checksum(folder, names), best)
 
 
 def _is_draft(file: Path) -> bool:

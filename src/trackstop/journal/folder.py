@@ -136,7 +136,8 @@ class RunFolder:
         """Delete the trainer's files, if MLflow has them and the run cannot be resumed.
 
         It takes the trainer's lock, so it does nothing while a training holds the run. The
-        trainer and the shipper both call it when they are done, and the later of them succeeds.
+        trainer and the shipper both call it when they are done. If neither gets to do it, the
+        run stays pending, and the next sync does.
         """
         if (lock := self.lock("trainer")) is None:
             return

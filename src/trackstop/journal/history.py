@@ -58,10 +58,6 @@ class History(Struct):
         first = self.start.params if self.start else {}
         return {key: value for key, value in (first | self.changed).items() if value is not None}
 
-    def newest_file(self, role: records.Role) -> records.FileReady | None:
-        """The file of this role that was announced last, of those that are left."""
-        return next((file for file in reversed(self.files.values()) if file.role == role), None)
-
     def has_check(self, index: int, value: float) -> bool:
         """Whether the check `index` has been recorded with this value of the monitor."""
         return self.checks.get(str(index)) == repr(value)

@@ -3,9 +3,10 @@
 import time
 import uuid
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
 from trackstop.controllers.combined import Best
 from trackstop.controllers.comparison import Mode
@@ -123,7 +124,7 @@ class Check(_Record, tag="check", frozen=True):
     value: float
     metrics: dict[str, float]
     rates: tuple[float, ...]
-    patience_counter: int
+    patience_counter: float
     best_value: float | None
     best_epoch: int | None
     best_metrics: dict[str, float]
@@ -138,15 +139,17 @@ class Summary(_Record, tag="summary", frozen=True):
 
 
 class FileReady(_Record, tag="file", frozen=True):
-    """A file, or a folder of files, is whole and will not change.
+    """A file, or several that belong together, is whole and will not change.
 
     Attributes:
-        path: Within the run's folder.
+        path: The folder that holds the files, within the run's.
+        names: The files. A copy of the folder may gain others, such as `.DS_Store`.
         best: For best weights, the check that they belong to.
     """
 
     role: Role
     path: str
+    names: list[str]
     checksum: str
     best: Best | None = None
 
@@ -172,12 +175,17 @@ class End(_Record, tag="end", frozen=True):
         note: Why the model was packaged as code, or is not registered.
     """
 
-    reason: str
-    message: str
+    reason: Any
+    message: Any
     best: Best | None = None
     model: ModelToRegister | None = None
     note: str | None = None
     token: str = field(default_factory=new_token)
+
+    def __post_init__(self) -> None:
+        # Both are text from here on. A listener's `Stopped` may hold anything, as may format 1.
+        force_setattr(self, "reason", str(self.reason))
+        force_setattr(self, "message", str(self.message))
 
 
 Record = Start | Resume | EpochLimit | Points | Check | Summary | FileReady | FileRemoved | End

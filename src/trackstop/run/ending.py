@@ -10,7 +10,7 @@ from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
 from trackstop.events import Result, Stopped
 from trackstop.journal import records
-from trackstop.journal.checksum import checksum
+from trackstop.journal.checksum import file_record, names_in
 from trackstop.journal.receipt import Outcome, Receipt
 from trackstop.run.loop import Loop
 from trackstop.run.opening import OpenRun
@@ -22,7 +22,7 @@ _log = logging.getLogger("trackstop")
 
 
 @dataclass(frozen=True)
-class Ending:
+class Conclusion:
     """Why a run ended, and what becomes of its model. The fields are the end record's."""
 
     stop: Stopped
@@ -30,7 +30,7 @@ class Ending:
     note: str | None = None
 
 
-def cut_short(error: BaseException, *, terminated: bool) -> Ending:
+def cut_short(error: BaseException, *, terminated: bool) -> Conclusion:
     """The ending for an exception. Its text is left out, since it may hold anything."""
     optuna = sys.modules.get("optuna")
     if optuna and isinstance(error, optuna.TrialPruned):
@@ -43,7 +43,7 @@ def cut_short(error: BaseException, *, terminated: bool) -> Ending:
         stop = Stopped("interrupted", "Training was interrupted by sys.exit().")
     else:
         stop = Stopped("error", f"Training failed with {type(error).__name__}.")
-    return Ending(stop)
+    return Conclusion(stop)
 
 
 def warn_if_non_finite(stop: Stopped, best: Best | None) -> None:
@@ -57,30 +57,30 @@ def warn_if_non_finite(stop: Stopped, best: Best | None) -> None:
         )
 
 
-def package_best(run: OpenRun, loop: Loop, stop: Stopped) -> Ending:
+def package_best(run: OpenRun, loop: Loop, stop: Stopped) -> Conclusion:
     """Package the best weights and announce the package, if the run is to be registered."""
     registration, recorder, folder = loop.registration, run.recorder, run.folder.package
     if registration is None or recorder is None:
-        return Ending(stop)
+        return Conclusion(stop)
     if loop.state.best is None and stop.reason != "non_finite":
         return _not_registered(stop, "No check counted, so there is no best: call run.check.")
     if loop.state.best is None or stop.reason in names.INELIGIBLE:
-        return Ending(stop)
+        return Conclusion(stop)
     if folder.name in recorder.files:  # That of an ending before a resume.
         recorder.append(records.FileRemoved(folder.name))
     shutil.rmtree(folder, ignore_errors=True)
     try:
         package = registration.package(loop.checkpoints.best_weights(), folder)
-        recorder.append(records.FileReady("model", folder.name, checksum(folder)))
+        recorder.append(file_record("model", folder, names_in(folder)))
     except (TrackstopError, OSError) as error:
         return _not_registered(stop, f"{error} Its best weights are kept.")
     note = package.note and f"Packaged with its code, because pt2 cannot hold it: {package.note}."
-    return Ending(stop, records.ModelToRegister(registration.name, package.format), note)
+    return Conclusion(stop, records.ModelToRegister(registration.name, package.format), note)
 
 
-def _not_registered(stop: Stopped, why: str) -> Ending:
+def _not_registered(stop: Stopped, why: str) -> Conclusion:
     _log.warning("trackstop: the model is not registered. %s", why)
-    return Ending(stop, note=f"Not registered. {why}")
+    return Conclusion(stop, note=f"Not registered. {why}")
 
 
 def unsaved_best(best: Best, why: str) -> TrackstopError:
@@ -93,11 +93,11 @@ def unsaved_best(best: Best, why: str) -> TrackstopError:
     )
 
 
-def end_record(run: OpenRun, ending: Ending) -> records.End:
+def end_record(run: OpenRun, conclusion: Conclusion) -> records.End:
     """The record of an ending. Its best is the one on disk, whatever later checks have said."""
-    weights = run.history.newest_file("best")
-    best, stop = weights.best if weights else None, ending.stop
-    return records.End(str(stop.reason), str(stop.message), best, ending.model, ending.note)
+    weights = newest(run.folder.path, "best")
+    best, stop = weights.best() if weights else None, conclusion.stop
+    return records.End(stop.reason, stop.message, best, conclusion.model, conclusion.note)
 
 
 def result_of(run: OpenRun, end: records.End) -> Result:

@@ -11,7 +11,7 @@ from trackstop.events import Finished, Result, Started, Stopped
 from trackstop.journal.records import FORMAT
 from trackstop.model.ranks import Ranks
 from trackstop.run import ending
-from trackstop.run.ending import Ending
+from trackstop.run.ending import Conclusion
 from trackstop.run.listeners import Listeners
 from trackstop.run.loop import Loop
 from trackstop.run.opening import OpenRun, open_run
@@ -147,27 +147,25 @@ class Lifecycle:
 
     def _end(self, error: BaseException | None) -> TrackstopError | None:
         """Record the ending; return the error to raise if the best weights could not be saved."""
-        failure = None
         try:
             with self._hooks:
                 self._listeners.end_live_display()
                 if self._started and not self.finished_before:
                     self._final_progress = self.loop.progress()
-            if error is None:
-                outcome = self._conclude()
-                error = failure = self._unsaved_best()
+            conclusion = self._conclude() if error is None else self._cut_short(error)
+            unsaved = self._unsaved_best() if error is None else None
         except BaseException as later_error:
-            error = later_error
+            self._record(self._cut_short(later_error))
             raise
-        finally:
-            if error is not None:
-                # torchrun sends SIGTERM to the others when a rank fails, which is no interruption.
-                terminated = self._signals.terminating and self._ranks.world == 1
-                outcome = ending.cut_short(error, terminated=terminated)
-            self._record(outcome)
-        return failure
+        self._record(self._cut_short(unsaved) if unsaved else conclusion)
+        return unsaved
 
-    def _conclude(self) -> Ending:
+    def _cut_short(self, error: BaseException) -> Conclusion:
+        # torchrun sends SIGTERM to the others when a rank fails, which is no interruption.
+        terminated = self._signals.terminating and self._ranks.world == 1
+        return ending.cut_short(error, terminated=terminated)
+
+    def _conclude(self) -> Conclusion:
         """The loop is over: restore the best weights and package them."""
         loop, run = self.loop, self._run
         stop, best = self._training.controllers.ending(loop.state), loop.state.best
@@ -177,7 +175,7 @@ class Lifecycle:
         if best and not self.finished_before:
             loop.checkpoints.join_shards(best)
         if run is None or run.recorder is None:
-            return Ending(stop)
+            return Conclusion(stop)
         run.recorder.points.close()
         run.shipper.hurry()  # The last points travel while the model is packaged.
         ending.warn_if_non_finite(stop, best)
@@ -190,15 +188,15 @@ class Lifecycle:
         why = self._ranks.from_lead(lambda: str(error) if error else None)
         return ending.unsaved_best(best, why) if best and why else None
 
-    def _record(self, outcome: Ending) -> None:
-        self.result = Result(outcome.stop.reason, outcome.stop.message)
+    def _record(self, conclusion: Conclusion) -> None:
+        self.result = Result(conclusion.stop.reason, conclusion.stop.message)
         try:
             if self._started:
                 self.loop.checkpoints.finish()
         finally:  # A further Ctrl-C gives up the write, but not the record.
             if run := self._run:
                 if run.recorder:
-                    run.recorder.end(ending.end_record(run, outcome))
+                    run.recorder.end(ending.end_record(run, conclusion))
                 run.shipper.hurry()
 
     def _read_result(self) -> None:

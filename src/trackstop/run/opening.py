@@ -67,29 +67,38 @@ def open_run(
     uri = resolve_uri(store.tracking_uri)
     start = _start_record(store, training, uri)
     folder = store.folder(start, bookmark["folder"] if bookmark else None)
-    _lock(folder, store.resume, resources)
+    _lock(folder, store, resources)
     shipper = ShipperClient(folder, uri, store.timeout, offline=store.offline)
     if folder.journal.exists():
         JournalWriter(folder.journal).close()  # Closes a torn last line before it is read.
     history = folder.history()
-    resumed = history.start is not None or bookmark is not None
-    changed = _accepted_changes(history, start, restored=bookmark is not None)
-    if history.start:
-        start = history.start
-        if _best_has_been_cleaned_up(folder, history):
-            shipper.fetch_best(folder.address())
-        if not history.resumable and not bookmark:
-            return OpenRun(folder, start, history, None, shipper)
-    elif bookmark:
-        start = _continue_from_elsewhere(start, bookmark, shipper)
-    needs_start = folder.start() is None  # A journal is deleted once it has been delivered.
+    if history.start is None:
+        if bookmark:
+            start = _continue_from_elsewhere(start, bookmark, shipper)
+        recorder = _open_journal(folder, history, start, resources)
+        if bookmark:
+            recorder.append(records.Resume(1, {}))
+        return OpenRun(folder, start, history, recorder, shipper)
+    changed = _accepted_changes(history.start, history.params, start, restored=bool(bookmark))
+    if _best_has_been_cleaned_up(folder, history):
+        shipper.fetch_best(folder.address())
+    if not (history.resumable or bookmark):
+        return OpenRun(folder, history.start, history, None, shipper)
+    recorder = _open_journal(folder, history, history.start, resources)
+    recorder.append(records.Resume(history.resumes + 1, changed))
+    return OpenRun(folder, history.start, history, recorder, shipper)
+
+
+def _open_journal(
+    folder: RunFolder, history: History, start: records.Start, resources: ExitStack
+) -> Recorder:
+    """A run that goes on needs a new journal too, if its first was delivered and deleted."""
+    is_new = folder.start() is None
     recorder = Recorder(folder, history)
     resources.callback(recorder.close)
-    if needs_start:
+    if is_new:
         recorder.append(replace(start, format=records.FORMAT))
-    if resumed:
-        recorder.append(records.Resume(history.resumes + 1, changed))
-    return OpenRun(folder, start, history, recorder, shipper)
+    return recorder
 
 
 def _start_record(store: StoreOptions, training: TrainingOptions, uri: str) -> records.Start:
@@ -122,10 +131,12 @@ def _start_record(store: StoreOptions, training: TrainingOptions, uri: str) -> r
     )
 
 
-def _lock(folder: RunFolder, resume_key: str | None, resources: ExitStack) -> None:
+def _lock(folder: RunFolder, store: StoreOptions, resources: ExitStack) -> None:
     try:
         folder.create()
         lock = folder.lock("trainer", _LOCK_SECONDS)
+        if lock is None and folder.delivered_history():  # A shipper may be deleting large files.
+            lock = folder.lock("trainer", store.timeout)
     except OSError as error:
         raise TrackstopError(
             f"The run's files cannot be written to {folder.path} ({error.strerror}). "
@@ -133,19 +144,19 @@ def _lock(folder: RunFolder, resume_key: str | None, resources: ExitStack) -> No
         ) from None
     if lock is None:
         raise TrackstopError(
-            f"Another process or block is training this run (resume={resume_key!r}, in "
+            f"Another process or block is training this run (resume={store.resume!r}, in "
             f"{folder.path}). Wait for it, end it, or give this one another resume key."
         )
     resources.callback(folder.clean_up)
     resources.callback(lock.release)
 
 
-def _accepted_changes(history: History, now: records.Start, *, restored: bool) -> records.Changes:
+def _accepted_changes(
+    first: records.Start, params: dict[str, str], now: records.Start, *, restored: bool
+) -> records.Changes:
     """How the params differ from those so far. Only limits may."""
-    if history.start is None:
-        return {}
     changed = differences(
-        history.params | {"dataset=": str(history.start.dataset)},
+        params | {"dataset=": str(first.dataset)},
         now.params | {"dataset=": str(now.dataset)},
     )
     if restored:  # The optimizer comes out of a checkpoint, with its rates as they had become.

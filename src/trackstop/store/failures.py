@@ -21,6 +21,8 @@ _STORAGE_DENIAL = re.compile(
 # MLflow answers BAD_REQUEST for any fault of its database, such as a full pool or a failover.
 # Only SQLAlchemy's DataError, whose code is 9h9h, is the fault of what was sent.
 _DATABASE_FAULT = re.compile(r"sqlalche\.me/e/\w+/(?!9h9h)")
+# A server may echo the request, and a login is encoded there. A plain word is no login.
+_AUTHORIZATION = re.compile(r"\b(Bearer|Basic) (?![a-z]+\.?(?:[\s,:;]|$))[\w.~+/=-]+")
 _SECRET_VARIABLE = re.compile(r"(?i)PASSWORD|TOKEN|SECRET|ACCESS_KEY|CONNECTION_STRING")
 
 
@@ -100,10 +102,10 @@ def brief(error: BaseException, uri: str = "") -> str:
 
 def scrub(text: str, uri: str) -> str:
     """Remove the credentials of `uri` and of the environment from `text`."""
-    secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    secrets = [value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     if match := re.search(r"://[^/:@]*:(.*)@", uri):
         secrets += [match[1], unquote(match[1])]
-    text = redact(text)
+    text = _AUTHORIZATION.sub(r"\1 ***", redact(text))
     for secret in secrets:
         if len(secret) > 5:  # Shorter values are switches such as "false".
             text = text.replace(secret, "***")

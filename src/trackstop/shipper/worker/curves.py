@@ -42,7 +42,7 @@ class Curves:
             self._rows[record.index] = _Row(
                 record.value,
                 record.rates[0] if record.rates else None,
-                record.patience_counter,
+                int(record.patience_counter),
                 record.epoch,
                 {key: series[key] for key in likeliest[:_MOST_SERIES]},
             )

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from trackstop.checkpoints.files import newest
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
 from trackstop.journal.receipt import Outcome, Receipt
@@ -59,15 +60,15 @@ class Delivery:
             go_on: Is asked before each request, and says False to stop early.
             beside_training: Says whether training is going, so that bulk work should give way.
         """
-        reader, behind = self._reader, True
+        reader, may_read = self._reader, True
         while go_on():
             # Once caught up, a live run's new points wait for the next round and a fuller batch.
-            if behind or self._ending or reader.history.end:
-                behind = reader.read()
+            if may_read or self._ending or reader.history.end:
+                may_read = reader.read()
             self._cancel_outdated_ending()
             self._note_uploads()
             if reader.outbox:
-                self._send_next(give_way=beside_training() and not reader.history.end)
+                self._send_next(low_priority=beside_training() and not reader.history.end)
             elif self._ending:
                 if self._advance_ending(self._ending):
                     return True
@@ -76,8 +77,10 @@ class Delivery:
             elif self._folder.is_training():
                 self._save_offset()
                 break
-            elif not (behind := reader.has_unread()):
-                self._begin_ending(None)
+            elif reader.has_unread():  # The trainer's last records, which may end the run.
+                may_read = True
+            else:
+                self._begin_ending(self._end_of_killed_run())
         return False
 
     def prepare_for_ending(self) -> None:
@@ -103,9 +106,9 @@ class Delivery:
             same={names.mlflow_key(key): start.params[key] for key in start.siblings or ()},
         )
 
-    def _send_next(self, *, give_way: bool) -> None:
+    def _send_next(self, *, low_priority: bool) -> None:
         if batch := self._reader.next_batch():
-            if give_way and len(batch) >= _BULK:
+            if low_priority and len(batch) >= _BULK:
                 _low_priority.submit(batches.send, self._run, batch).result()
             else:
                 batches.send(self._run, batch)
@@ -127,21 +130,20 @@ class Delivery:
     def _note_uploads(self, seconds: float = 0) -> None:
         for upload in self.uploads.poll(seconds):
             self._context.log.info(f"Uploaded {upload.source.name} to {upload.destination}")
-            if upload.checksum:
-                self._run.receipt.uploaded[upload.destination] = upload.checksum
+            if upload.announced:
+                self._run.receipt.uploaded[upload.destination] = upload.announced.checksum
                 self._run.save_receipt()
 
-    def _begin_ending(self, end: records.End | None) -> None:
-        """Without an end record, the trainer was killed."""
-        history = self._reader.history
+    def _end_of_killed_run(self) -> records.End:
+        weights = newest(self._folder.path, "best")
+        best = weights.best() if weights else None
+        return records.End("killed", _KILLED, best, time=self._reader.last_time)
+
+    def _begin_ending(self, end: records.End) -> None:
+        folder, history = self._folder, self._reader.history
         with self._context.heartbeat.computing():
-            if end is None:
-                weights = final_files.newest_weights(self._folder, history)
-                best = weights.best if weights else None
-                end = records.End("killed", _KILLED, best, time=self._reader.last_time)
-            else:
-                weights = final_files.find(self._folder, history, "best") if end.best else None
-            package = final_files.find(self._folder, history, "model") if end.model else None
+            weights = final_files.weights(folder, history, end.best) if end.best else None
+            package = final_files.package(folder, history) if end.model else None
         self._ending = Ending(self._run, self._reader, self.uploads, end, weights, package)
 
     def _cancel_outdated_ending(self) -> None:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from mlflow.entities import Metric
 
-from trackstop.journal.checksum import files_in
 from trackstop.journal.receipt import Outcome
 from trackstop.journal.records import End, FileReady
 from trackstop.reports.figure import draw_run
@@ -98,18 +97,20 @@ class Ending:
         self._artifacts = stored.info.artifact_uri
         self._may_describe = _is_ours(stored.data.tags.get(_DESCRIPTION))
 
-    def _to_run(self, source: Path, place: str, checksum: str | None = None) -> None:
+    def _to_run(self, source: Path, place: str, announced: FileReady | None = None) -> None:
         whole = partial(self._run.client.log_artifacts, self._run.run_id, str(source), place)
-        self._queue(Upload(source, self._artifacts, place, whole, checksum))
+        self._queue(Upload(source, self._artifacts, place, whole, announced))
 
-    def _to_model(self, model: Publication, source: Path, checksum: str | None = None) -> None:
+    def _to_model(
+        self, model: Publication, source: Path, announced: FileReady | None = None
+    ) -> None:
         whole = partial(self._run.client.log_model_artifacts, model.model_id, str(source))
-        self._queue(Upload(source, model.location, "", whole, checksum))
+        self._queue(Upload(source, model.location, "", whole, announced))
 
     def _queue(self, upload: Upload) -> None:
         """Queue an upload, unless MLflow is known to hold that very file."""
         uploaded = self._run.receipt.uploaded
-        if upload.checksum is None or uploaded.get(upload.destination) != upload.checksum:
+        if not upload.announced or uploaded.get(upload.destination) != upload.announced.checksum:
             self._uploads.add(upload)
 
     def _queue_weights(self) -> None:
@@ -117,8 +118,8 @@ class Ending:
             return
         place = posixpath.dirname(names.CHECKPOINT)
         source = self._folder.path / self._weights.path
-        artifact = f"{place}/{files_in(source)[0].name}"
-        self._to_run(source, place, self._weights.checksum)
+        artifact = f"{place}/{self._weights.names[0]}"
+        self._to_run(source, place, self._weights)
         if local := local_path(self._artifacts):
             self._checkpoint = str(local / artifact)
         else:
@@ -131,7 +132,7 @@ class Ending:
         with self._run.context.heartbeat.computing():
             package = folder.path / self._package.path
             write_mlmodel(package, folder.mlmodel, model_id=model.model_id, run_id=self._run.run_id)
-        self._to_model(model, package, self._package.checksum)
+        self._to_model(model, package, self._package)
         self._to_model(model, folder.mlmodel)
 
     def _link_model(self) -> None:

@@ -150,10 +150,11 @@ class Job(threading.Thread):
             return True
         if task == "follow" and folder.journal.exists() and folder.start() is None:
             return not folder.is_training()  # A full disk holds the first record back.
-        if folder.is_pending() and not folder.delivered_history() and not self._deliver():
-            return False
-        folder.clean_up()
-        return True
+        is_delivered = folder.start() is None or folder.delivered_history() is not None
+        done = is_delivered or self._deliver()
+        if done:
+            folder.clean_up()
+        return done
 
     def _deliver(self) -> bool:
         """Send what the journal holds; return whether the job has no more to wait for."""
@@ -231,6 +232,7 @@ class Job(threading.Thread):
         self._show_progress(messages.Working(self.order.id))
 
     def _on_delivery(self) -> None:
+        self._logged_problem = None
         self._show_progress(messages.Delivered(self.order.id))
 
     def _show_progress(self, report: messages.Report) -> None:

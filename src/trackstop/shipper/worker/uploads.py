@@ -9,7 +9,8 @@ from pathlib import Path
 
 from trackstop.compat.mlflow import artifact_uploader
 from trackstop.errors import TrackstopError
-from trackstop.journal.checksum import checksum, files_in
+from trackstop.journal.checksum import checksum, names_in
+from trackstop.journal.records import FileReady
 from trackstop.shipper.worker.context import JobContext
 
 
@@ -22,7 +23,7 @@ class Upload:
         location: The artifact URI of a run or a logged model.
         place: The path there under which the files go.
         through_client: Uploads the whole folder, if it cannot go file by file.
-        checksum: What the journal announced; None for the shipper's own files.
+        announced: The journal's record of the files; None for a folder of the shipper's own.
         left: The files that have not arrived, once the source has been checked.
         cancelled: Whether it is no longer wanted.
     """
@@ -31,7 +32,7 @@ class Upload:
     location: str
     place: str
     through_client: Callable[[], None]
-    checksum: str | None = None
+    announced: FileReady | None = None
     left: deque[Path] | None = field(default=None, init=False)
     cancelled: bool = field(default=False, init=False)
 
@@ -107,8 +108,10 @@ class UploadQueue:
         if upload.cancelled:
             return
         if upload.left is None:
-            self._require_intact(upload)
-            upload.left = deque(files_in(upload.source))
+            if upload.announced:
+                self._require_intact(upload.source, upload.announced)
+            names = upload.announced.names if upload.announced else names_in(upload.source)
+            upload.left = deque(upload.source / name for name in names)
         if not upload.left:
             return
         send = artifact_uploader(upload.location, self._context.uri)
@@ -123,14 +126,12 @@ class UploadQueue:
                 send(str(file), "/".join(filter(None, parts)) or None)
             upload.left.popleft()
 
-    def _require_intact(self, upload: Upload) -> None:
-        if upload.checksum is None:
-            return
+    def _require_intact(self, source: Path, announced: FileReady) -> None:
         with self._context.heartbeat.computing():
-            intact = checksum(upload.source) == upload.checksum
+            intact = checksum(source, announced.names) == announced.checksum
         if not intact:
             raise TrackstopError(
-                f"{upload.source} is not as it was written, so it is not uploaded. If the run's "
+                f"{source} is not as it was written, so it is not uploaded. If the run's "
                 "folder is a copy, copy the whole folder again."
             )
 

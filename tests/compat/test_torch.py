@@ -88,7 +88,7 @@ def test_a_cnn_is_bundled_if_export_cannot_be_size_oblivious(train, monkeypatch)
     monkeypatch.setattr(torch_compat.importlib, "import_module", without_config)
     result = train(zoo.cnn(), torch.randn(4, 1, 16, 16))
     assert result.version == 1 and "Packaged with its code" in result.note
-    assert "has no size-oblivious export" in result.note
+    assert "takes sizes that its graph" in result.note
 
 
 def test_a_wrapper_with_a_renamed_child_keeps_its_weights(train, monkeypatch, caplog):

@@ -1,5 +1,7 @@
 """The Transformers callback, under the real Trainer."""
 
+import copy
+
 import mlflow
 import optuna
 import pytest
@@ -84,6 +86,19 @@ def test_decay_multiplies_the_trainers_own_schedule(tmp_path, caplog):
     linear = [0.1 * (1 - step / 16) for step in range(16)]
     assert rates == pytest.approx([*linear[:12], *(rate / 2 for rate in linear[12:])])
     assert not [record for record in caplog.records if record.name == "trackstop"]
+
+
+def test_other_callbacks_see_the_rates_with_their_cuts(tmp_path):
+    seen = []
+
+    class Reader(TrainerCallback):
+        def on_epoch_end(self, args, state, control, lr_scheduler, **_):
+            seen.append(copy.copy(lr_scheduler).get_last_lr()[0])
+
+    callback = unshipped(tmp_path, decay=ts.ExponentialDecay(0.5))
+    arguments = {"num_train_epochs": 3, "lr_scheduler_type": "constant"}
+    trainer(tmp_path, CURVE, callback, Reader(), **arguments).train()
+    assert seen == [0.1, 0.05, 0.025]
 
 
 def test_with_decay_the_trainers_schedule_is_checkpointed_and_given_back(tmp_path):

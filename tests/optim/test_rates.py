@@ -1,5 +1,7 @@
 """The rates that optimizers really step with."""
 
+import functools
+
 import pytest
 import torch
 from pytest import approx
@@ -231,6 +233,23 @@ def test_a_subclass_that_calls_its_parents_step_is_warmed_up_once_a_step(offline
 
     model, _ = sgd()
     optimizer = Subclass(model.parameters(), lr=0.1)
+    used, _ = train(model, optimizer, [1.0], offline, steps=4, decay=ts.LinearWarmup(4))
+    assert used == approx([0.025, 0.05, 0.075, 0.1])
+
+
+def test_a_step_that_wraps_its_parents_is_warmed_up_once_a_step(offline):
+    class Parent(torch.optim.SGD):
+        def step(self, closure=None):
+            return None
+
+    class Child(Parent):
+        @functools.wraps(Parent.step)
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model, _ = sgd()
+    Parent(model.parameters(), lr=0.1)  # torch now runs hooks for its step too.
+    optimizer = Child(model.parameters(), lr=0.1)
     used, _ = train(model, optimizer, [1.0], offline, steps=4, decay=ts.LinearWarmup(4))
     assert used == approx([0.025, 0.05, 0.075, 0.1])
 

@@ -285,3 +285,29 @@ def test_threads_package_while_others_train(tmp_path):
     for thread in threads:
         thread.join()
     assert formats == ["pt2"] * 4
+
+
+def test_convnext_is_a_graph_that_takes_a_single_image(folder):
+    from transformers import ConvNextConfig, ConvNextModel
+
+    model = ConvNextModel(ConvNextConfig(num_stages=2, hidden_sizes=[4, 8], depths=[1, 1]))
+    pack(model, folder, torch.randn(4, 3, 32, 32), register=GRAPH)
+    image = torch.randn(1, 3, 48, 48)
+    outputs = served(folder).predict(image.numpy())
+    torch.testing.assert_close(torch.tensor(outputs["pooler_output"]), model(image).pooler_output)
+
+
+@pytest.mark.parametrize("format", ["pt2", "code"])
+def test_a_buffer_that_forward_replaces_is_stored_as_it_was_whatever_its_name(folder, format):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("0", torch.zeros(()))
+
+        def forward(self, x):
+            setattr(self, "0", getattr(self, "0") + 1)
+            return x + getattr(self, "0")
+
+    model = Counting()
+    Watched(model, Register("model", torch.ones(2, 8), format)).package(weights_of(model), folder)
+    assert served(folder).predict(torch.zeros(2, 8).numpy()).max() == 1

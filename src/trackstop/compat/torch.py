@@ -8,7 +8,7 @@ import importlib
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +21,12 @@ from trackstop.compat.fallback import warn_missing
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+    from torch.export import ExportedProgram
 
 COMPILED_CHILD = "_orig_mod"
 """The name of the user's module inside a torch.compile wrapper, and so in its state dict."""
 
+GuardTest = Callable[[Sequence[object]], object]
 HookTable = dict[int, Callable[..., object]]
 
 
@@ -242,20 +244,63 @@ def clamp_all(tensors: Sequence[Tensor], bound: float) -> Sequence[Tensor]:
 # Only packaging uses what follows. It mutes the log, so these report through its errors.
 
 
-def size_oblivious_export() -> AbstractContextManager[object] | None:
-    """A context in which export does not assume that sizes differ from 1; None if there is none.
+def size_oblivious_export() -> AbstractContextManager[object]:
+    """A context in which export does not assume that sizes differ from 1, if torch has one.
 
     Without it, the graph of a CNN refuses each image that some layer reduces to one pixel, so
     users would get a bundle of code for most CNNs that take images of any size.
     """
     try:
         config = importlib.import_module("torch.fx.experimental._config")
+        context: AbstractContextManager[object] = config.patch(backed_size_oblivious=True)
     except ImportError:
+        return nullcontext()
+    return context if hasattr(config, "backed_size_oblivious") else nullcontext()
+
+
+def drop_guards(program: "ExportedProgram", is_needless: Callable[[GuardTest], bool]) -> None:
+    """Remove conditions on input sizes from a graph. With a torch that hides them, none goes.
+
+    A size-oblivious export adds guards against sizes of 1, from its own reasoning about strides.
+    Without removing those, users would get a bundle of code for attention models and ConvNeXt.
+
+    Args:
+        program: The graph.
+        is_needless: Is given each guard, as a test of the inputs' stand-ins in their order.
+    """
+    shapes = importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    if not (hasattr(program, "_guards_code") and hasattr(shapes, "SYMPY_INTERP")):
+        return
+    signature = program.module_call_graph[0].signature
+    labels = (signature and signature.forward_arg_names) or []
+    functions = {**shapes.SYMPY_INTERP, "math": math, "inf": math.inf}
+
+    def as_test(source: str) -> GuardTest:
+        code = compile(source, "<guard>", "eval")  # torch wrote it, as an expression over `L`.
+        return lambda inputs: eval(
+            code, {**functions, "L": dict(zip(labels, inputs, strict=False))}
+        )
+
+    program._guards_code = [each for each in program._guards_code if not is_needless(as_test(each))]
+
+
+def failed_guard_finder(program: "ExportedProgram") -> Callable[[Sequence[object]], str | None]:
+    """A function that names the guard by which the graph refuses stand-ins for its inputs.
+
+    It computes nothing. If torch has no module of guards, it finds none, and a graph may then
+    refuse a size with an error when it is served.
+    """
+    guards = getattr(program.module(), "_guards_fn", None)
+
+    def failed_guard(inputs: Sequence[object]) -> str | None:
+        try:
+            if guards is not None:
+                guards(*inputs)
+        except (AssertionError, ArithmeticError) as error:
+            return str(error).removeprefix("Guard failed: ")
         return None
-    if not hasattr(config, "backed_size_oblivious"):
-        return None
-    context: AbstractContextManager[object] = config.patch(backed_size_oblivious=True)
-    return context
+
+    return failed_guard
 
 
 def uncompiled(function: Callable[..., object]) -> Callable[..., object]:

@@ -110,13 +110,9 @@ class TrackstopCallback(TrainerCallback):
         self._wrap_loop(trainer)
 
     def on_epoch_begin(self, args: Arguments, state: State, control: Control, **_: object) -> None:
-        """Tell the run of the epoch."""
-        limit = None if state.num_train_epochs == sys.maxsize else state.num_train_epochs
-        with self._ending_on_error():
-            if self._driver.reach(self._next_epoch, limit):
-                self._stopped = control.should_training_stop = True
-            self._store_state(state)
-        self._next_epoch += 1
+        """Where the loop could not be wrapped: tell the run of the epoch, by counting them."""
+        if not self._loop_is_wrapped:
+            self._begin_epoch(self._next_epoch, state, control)
 
     def on_log(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
         """Record what the Trainer logs, at its step."""
@@ -174,7 +170,7 @@ class TrackstopCallback(TrainerCallback):
         if trainer is None or methods is None:
             return
         wrappers: dict[str, Callable[..., object]] = {
-            methods.epoch: self._run_epoch,
+            methods.epoch: partial(self._run_epoch, trainer),
             methods.evaluation: partial(self._run_evaluation, trainer),
             methods.ending: self._run_ending,
         }
@@ -182,7 +178,18 @@ class TrackstopCallback(TrainerCallback):
             original = getattr(trainer, name)
             self._undo.enter_context(overridden(trainer, name, partial(wrapper, original)))
 
-    def _run_epoch(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    def _begin_epoch(self, epoch: int, state: State, control: Control) -> None:
+        limit = None if state.num_train_epochs == sys.maxsize else state.num_train_epochs
+        with self._ending_on_error():
+            if self._driver.reach(epoch, limit):
+                self._stopped = control.should_training_stop = True
+            self._store_state(state)
+        self._next_epoch = epoch + 1
+
+    def _run_epoch(
+        self, trainer: Trainer, original: Callable[..., None], *args: object, **kwargs: Any
+    ) -> None:
+        self._begin_epoch(kwargs.get("epoch", self._next_epoch), trainer.state, trainer.control)
         if not self._stopped:  # The Trainer looks for a stop only after the epoch's first step.
             with self._ending_on_error():
                 original(*args, **kwargs)

@@ -36,6 +36,8 @@ class SchedulerStandIn:
         return self._rates
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_scheduler":  # A copy is asked for attributes before it has any.
+            raise AttributeError(name)
         return getattr(self._scheduler, name)
 
 
@@ -51,6 +53,7 @@ def with_trainers_schedule(
         return decay
     stand_in = SchedulerStandIn(scheduler)
     undo.enter_context(bare(scheduler.optimizer).register_step_pre_hook(stand_in.remember_rates))
-    trainer.lr_scheduler = stand_in  # type: ignore[assignment]
-    undo.callback(setattr, trainer, "lr_scheduler", scheduler)
+    for holder in (trainer, trainer.callback_handler):  # The second shows it to other callbacks.
+        holder.lr_scheduler = stand_in
+        undo.callback(setattr, holder, "lr_scheduler", scheduler)
     return [*decay, Schedule(scheduler, every="step")]

@@ -1,6 +1,7 @@
 """Optimizers as they come: wrapped by a framework, or subclassed."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -32,8 +33,13 @@ def is_inner_step(optimizer: Optimizer) -> bool:
     the stack can tell: torch runs no hook after a step that raised, so a count of nested calls
     would be wrong from then on.
     """
-    own_step = inspect.unwrap(type(optimizer).step).__code__
+    own_step = inspect.unwrap(type(optimizer).step, stop=_is_outside_torch).__code__
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not own_step:
         frame = frame.f_back
     return frame is not None
+
+
+def _is_outside_torch(function: Callable[..., object]) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")

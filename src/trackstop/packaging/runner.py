@@ -80,7 +80,8 @@ class _ModuleState:
         now = _own_buffers(self._module)
         for name in now.keys() | self._buffers.keys():
             before = self._buffers.get(name)
-            if now.get(name) is not before and name in self._names:
+            existed = name in self._buffers or name in self._names
+            if existed and now.get(name) is not before:
                 setattr(self._module, name, before)
 
 

@@ -1,6 +1,5 @@
 """Exporting the graph, and checking it after a reload."""
 
-from contextlib import AbstractContextManager, nullcontext
 from inspect import Parameter, Signature
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from trackstop.packaging import loader, manifest
 from trackstop.packaging.call import Call, is_parameter_name
 from trackstop.packaging.comparison import describe_mismatch
 from trackstop.packaging.formats.protocol import FormatError
-from trackstop.packaging.formats.pt2.size_limits import fixed_size, needless_limit
+from trackstop.packaging.formats.pt2.size_limits import allow_size_one, fixed_size, needless_limit
 from trackstop.packaging.options import Register
 from trackstop.packaging.requirements import pins
 from trackstop.packaging.runner import describe_error, run_repeatably, state_restored
@@ -61,38 +60,14 @@ class Pt2Format:
 
 
 def _export_for_all_sizes(probed: ProbedModel, call: Call) -> ExportedProgram:
-    """Export in each mode until the graph refuses no size that the model accepts."""
-    limits = []
-    modes = _export_modes(probed)
-    for mode in modes:
-        with mode:
-            program = _export(probed, call)
-        _require_torch_operators(program)
-        if limit := fixed_size(program, probed, call):
-            limits.append(limit)
-            break  # The model's code fixed it, as a loop does, so no other mode will help.
-        limit = needless_limit(program, probed, call)
-        if limit is None:
-            return program
-        limits.append(limit)
-    reason = f"the model takes sizes that its graph, which needs {limits[0]}, would not"
-    if len(modes) == 1:
-        reason += f" (torch {torch.__version__} has no size-oblivious export to try instead)"
-    raise FormatError(reason)
-
-
-def _export_modes(probed: ProbedModel) -> list[AbstractContextManager[object]]:
-    """The ways to export, with the likelier first.
-
-    The ordinary way suits attention, whose size-oblivious graph refuses a batch or a length of 1.
-    The size-oblivious way suits convolutions over images of any size.
-    """
-    oblivious = size_oblivious_export()
-    if oblivious is None:
-        return [nullcontext()]
-    tensors = probed.call.tensors
-    has_free_image = any(dim >= 2 and tensors[name].ndim >= 4 for name, dim in probed.free_axes())
-    return [oblivious, nullcontext()] if has_free_image else [nullcontext(), oblivious]
+    """Export a graph that refuses no size that the model accepts."""
+    with size_oblivious_export():
+        program = _export(probed, call)
+    _require_torch_operators(program)
+    allow_size_one(program, probed, call)
+    if limit := fixed_size(program, probed, call) or needless_limit(program, probed, call):
+        raise FormatError(f"the model takes sizes that its graph, which needs {limit}, would not")
+    return program
 
 
 def _export(probed: ProbedModel, call: Call) -> ExportedProgram:

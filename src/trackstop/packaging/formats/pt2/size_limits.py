@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from torch import nn
 from torch.export import ExportedProgram
 
+from trackstop.compat.torch import GuardTest, drop_guards, failed_guard_finder
 from trackstop.packaging.call import Call
 from trackstop.packaging.sizes import AxisGroup, ProbedModel
 
@@ -34,17 +34,31 @@ def fixed_size(program: ExportedProgram, probed: ProbedModel, call: Call) -> str
     return None
 
 
+def allow_size_one(program: ExportedProgram, probed: ProbedModel, call: Call) -> None:
+    """Drop the guards that refuse only sizes of 1.
+
+    One that stood for a real branch shows as a wrong output on the probes of size 1.
+    """
+    every_axis = tuple(probed.free_axes())
+
+    def holds(guard: GuardTest, size: int) -> bool:
+        try:
+            return bool(guard(_stand_ins(call, _shapes(probed, every_axis, size))))
+        except (ArithmeticError, AttributeError, KeyError):
+            return False
+
+    def refuses_only_one(guard: GuardTest) -> bool:
+        return not holds(guard, 1) and all(holds(guard, size) for size in _SIZES_TO_SCAN[1:])
+
+    drop_guards(program, refuses_only_one)
+
+
 def needless_limit(program: ExportedProgram, probed: ProbedModel, call: Call) -> str | None:
     """A condition of the graph that refuses a size that the model accepts, if one is found."""
-    # The only submodule that an exported graph calls is the one that checks its guards.
-    graph = program.module()
-    calls = graph.graph.find_nodes(op="call_module")
-    if not calls:
-        return None
-    guards = graph.get_submodule(calls[0].target)
+    find_failed_guard = failed_guard_finder(program)
 
     def failed_guard(shapes: Shapes) -> str | None:
-        return _failed_guard(guards, call, shapes)
+        return find_failed_guard(_stand_ins(call, shapes))
 
     for probe in probed.probes:
         if guard := failed_guard({name: tuple(t.shape) for name, t in probe.inputs.items()}):
@@ -66,13 +80,8 @@ class _ShapeOnly:
         return self.shape
 
 
-def _failed_guard(guards: nn.Module, call: Call, shapes: Shapes) -> str | None:
-    """The guard that refuses inputs of these shapes, found without computing anything."""
-    try:
-        guards(*(_ShapeOnly(shapes[name]) for name in call.tensors))
-    except (AssertionError, ArithmeticError) as error:
-        return str(error).removeprefix("Guard failed: ")
-    return None
+def _stand_ins(call: Call, shapes: Shapes) -> list[_ShapeOnly]:
+    return [_ShapeOnly(shapes[name]) for name in call.tensors]
 
 
 def _refused_sizes(

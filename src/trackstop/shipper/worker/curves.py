@@ -1,7 +1,7 @@
 """Collecting what a run's figure shows, as its records go by."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 from trackstop.journal import records
@@ -27,7 +27,7 @@ class Curves:
     def __init__(self) -> None:
         self._rows: dict[int, _Row] = {}
         self._sums: defaultdict[str, float] = defaultdict(float)
-        self._counts: Counter[str] = Counter()
+        self._counts: defaultdict[str, int] = defaultdict(int)
 
     def add(self, record: records.Record) -> None:
         """Take the next record into account."""

@@ -6,8 +6,8 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -143,9 +143,8 @@ class Job(threading.Thread):
         """One round's work; return whether the job is done."""
         folder, task = self._folder, self.order.task
         if task == "fetch":
-            self._load_mlflow()
-            from trackstop.shipper.worker.fetch import fetch_best
-
+            with self._loading_mlflow():
+                from trackstop.shipper.worker.fetch import fetch_best
             fetch_best(self._context, self.order.run_id or "")
             return True
         if task == "follow" and folder.journal.exists() and folder.start() is None:
@@ -159,10 +158,10 @@ class Job(threading.Thread):
     def _deliver(self) -> bool:
         """Send what the journal holds; return whether the job has no more to wait for."""
         if self._delivery is None:
-            self._load_mlflow()
-            from trackstop.shipper.worker.delivery import Delivery
+            with self._loading_mlflow():
+                from trackstop.shipper.worker.delivery import Delivery
 
-            self._delivery = Delivery(self._context)
+                self._delivery = Delivery(self._context)
         if self._orphaned and os.getppid() != self.order.trainer_pid:
             self._rounds_since_trainer_died += 1
         ended = self._delivery.advance(self._between_requests, lambda: self._beside_training)
@@ -172,12 +171,17 @@ class Job(threading.Thread):
         self._delivery.prepare_for_ending()
         return False
 
-    def _load_mlflow(self) -> None:
-        """Import it as a step of the job, because the seconds that it takes count as progress."""
+    @contextmanager
+    def _loading_mlflow(self) -> Iterator[None]:
+        """Import it as a step of the job, because the seconds that it takes count as progress.
+
+        The block connects to the store, which imports more.
+        """
         try:
             with self.heartbeat.computing():
                 import trackstop.shipper.worker.delivery  # noqa: F401
             keep_send_buffers_short()
+            yield
         finally:
             if not gc.isenabled():  # What has been loaded stays, so no collection need visit it.
                 gc.freeze()

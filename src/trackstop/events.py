@@ -34,6 +34,7 @@ class Result:
         synced: Whether MLflow has everything. If not, ``trackstop sync`` delivers the rest.
         tracking_uri: The store that holds the run, without credentials.
         note: How the model was packaged if not as pt2, or why it was not registered.
+        served_call: The call of `forward` that the package makes, with the arguments it fixes.
 
     Example:
         >>> print(run.result.best_epoch, run.result.model_uri)  # doctest: +SKIP
@@ -52,6 +53,7 @@ class Result:
     synced: bool = False
     tracking_uri: str | None = None
     note: str | None = None
+    served_call: str | None = None
 
 
 @dataclass(frozen=True)

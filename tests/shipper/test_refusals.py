@@ -150,7 +150,7 @@ def test_a_blocked_leftover_is_not_taken_for_the_present_run(via, remote, name, 
 
 def test_a_name_that_the_registry_refuses_leaves_a_logged_model(proxy, via, remote, name, warned):
     proxy.inject(faults.refuse_record(re.compile(b"")), on="registered-models/create")
-    result = train(name, register=name, **via)
+    result = train(name, register=name, strict=False, **via)
     assert (result.synced, result.version) == (True, None)
     run = remote.get_run(result.run_id)
     assert run.info.status == "FINISHED"

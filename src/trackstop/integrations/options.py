@@ -34,6 +34,7 @@ class CallbackOptions(TypedDict, total=False):
     offline: bool
     directory: str | os.PathLike[str] | None
     timeout: float
+    strict: bool | None
     listeners: Listener | Sequence[Listener]
     progress: bool | None
     distributed: bool

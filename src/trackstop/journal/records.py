@@ -116,8 +116,22 @@ class Points(_Record, tag="points", frozen=True):
     points: list[Point]
 
 
+class RateChange(Struct, frozen=True):
+    """The first group's rate went from `old` to `new`, in so many changes of one `cause`."""
+
+    cause: str
+    old: float
+    new: float
+    count: int
+
+
 class Check(_Record, tag="check", frozen=True):
-    """One validation: the fields of the `Checked` event, and the regularizers' figures."""
+    """One validation: the fields of the `Checked` event, and the regularizers' figures.
+
+    Attributes:
+        step: Its place on the x axis, if the run counts steps. Otherwise that is `index`.
+        rate_changes: Those since the check before, by cause; None if they were not recorded.
+    """
 
     index: int
     epoch: int
@@ -130,6 +144,9 @@ class Check(_Record, tag="check", frozen=True):
     best_metrics: dict[str, float]
     is_best: bool
     regularization: dict[str, float]
+    rate_changes: list[RateChange] | None = None
+    step: int | None = None
+    best_step: int | None = None
 
 
 class Summary(_Record, tag="summary", frozen=True):
@@ -161,10 +178,11 @@ class FileRemoved(_Record, tag="removed", frozen=True):
 
 
 class ModelToRegister(Struct, frozen=True):
-    """The name to register the run's package under, and the package's format."""
+    """The name to register the run's package under, its format, and the call that it serves."""
 
     name: str
     format: str
+    served_call: str | None = None
 
 
 class End(_Record, tag="end", frozen=True):
@@ -173,6 +191,7 @@ class End(_Record, tag="end", frozen=True):
     Attributes:
         best: The check whose weights are on disk, whatever later checks have said.
         note: Why the model was packaged as code, or is not registered.
+        fingerprint: A digest of the validation data.
     """
 
     reason: Any
@@ -180,6 +199,7 @@ class End(_Record, tag="end", frozen=True):
     best: Best | None = None
     model: ModelToRegister | None = None
     note: str | None = None
+    fingerprint: str | None = None
     token: str = field(default_factory=new_token)
 
     def __post_init__(self) -> None:

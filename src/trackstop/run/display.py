@@ -121,6 +121,8 @@ class Display:
             lines += [f"  best     {best}", f"  weights  {result.checkpoint}"]
         if result.model_uri:
             lines.append(f"  model    {result.model_uri}")
+        if result.served_call:
+            lines.append(f"  serves   {result.served_call}")
         if result.note:
             lines.append(f"  note     {result.note}")
         if not result.synced:

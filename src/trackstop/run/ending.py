@@ -1,33 +1,20 @@
 """Leaving a run's block: why it ended, what is registered, and the result."""
 
 import logging
-import shutil
 import sys
-from dataclasses import dataclass
 
 from trackstop.checkpoints.files import newest
 from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
 from trackstop.events import Result, Stopped
 from trackstop.journal import records
-from trackstop.journal.checksum import file_record, names_in
 from trackstop.journal.receipt import Outcome, Receipt
-from trackstop.run.loop import Loop
+from trackstop.run.conclusion import Conclusion
 from trackstop.run.opening import OpenRun
 from trackstop.run.signals import Terminated
 from trackstop.shipper.sync import sync_command
-from trackstop.store import names
 
 _log = logging.getLogger("trackstop")
-
-
-@dataclass(frozen=True)
-class Conclusion:
-    """Why a run ended, and what becomes of its model. The fields are the end record's."""
-
-    stop: Stopped
-    model: records.ModelToRegister | None = None
-    note: str | None = None
 
 
 def cut_short(error: BaseException, *, terminated: bool) -> Conclusion:
@@ -57,32 +44,6 @@ def warn_if_non_finite(stop: Stopped, best: Best | None) -> None:
         )
 
 
-def package_best(run: OpenRun, loop: Loop, stop: Stopped) -> Conclusion:
-    """Package the best weights and announce the package, if the run is to be registered."""
-    registration, recorder, folder = loop.registration, run.recorder, run.folder.package
-    if registration is None or recorder is None:
-        return Conclusion(stop)
-    if loop.state.best is None and stop.reason != "non_finite":
-        return _not_registered(stop, "No check counted, so there is no best: call run.check.")
-    if loop.state.best is None or stop.reason in names.INELIGIBLE:
-        return Conclusion(stop)
-    if folder.name in recorder.files:  # That of an ending before a resume.
-        recorder.append(records.FileRemoved(folder.name))
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
-        package = registration.package(loop.checkpoints.best_weights(), folder)
-        recorder.append(file_record("model", folder, names_in(folder)))
-    except (TrackstopError, OSError) as error:
-        return _not_registered(stop, f"{error} Its best weights are kept.")
-    note = package.note and f"Packaged with its code, because pt2 cannot hold it: {package.note}."
-    return Conclusion(stop, records.ModelToRegister(registration.name, package.format), note)
-
-
-def _not_registered(stop: Stopped, why: str) -> Conclusion:
-    _log.warning("trackstop: the model is not registered. %s", why)
-    return Conclusion(stop, note=f"Not registered. {why}")
-
-
 def unsaved_best(best: Best, why: str) -> TrackstopError:
     """The error for best weights that could not be written even at the end."""
     return TrackstopError(
@@ -93,11 +54,13 @@ def unsaved_best(best: Best, why: str) -> TrackstopError:
     )
 
 
-def end_record(run: OpenRun, conclusion: Conclusion) -> records.End:
+def end_record(run: OpenRun, conclusion: Conclusion, fingerprint: str | None) -> records.End:
     """The record of an ending. Its best is the one on disk, whatever later checks have said."""
     weights = newest(run.folder.path, "best")
     best, stop = weights.best() if weights else None, conclusion.stop
-    return records.End(stop.reason, stop.message, best, conclusion.model, conclusion.note)
+    return records.End(
+        stop.reason, stop.message, best, conclusion.model, conclusion.note, fingerprint
+    )
 
 
 def result_of(run: OpenRun, end: records.End) -> Result:
@@ -124,6 +87,7 @@ def result_of(run: OpenRun, end: records.End) -> Result:
         synced=synced,
         tracking_uri=address.tracking_uri or run.start.tracking_uri,
         note=outcome.note,
+        served_call=end.model.served_call if end.model else None,
     )
 
 

@@ -10,8 +10,8 @@ from trackstop.errors import TrackstopError
 from trackstop.events import Finished, Result, Started, Stopped
 from trackstop.journal.records import FORMAT
 from trackstop.model.ranks import Ranks
-from trackstop.run import ending
-from trackstop.run.ending import Conclusion
+from trackstop.run import ending, strictness
+from trackstop.run.conclusion import Conclusion
 from trackstop.run.listeners import Listeners
 from trackstop.run.loop import Loop
 from trackstop.run.opening import OpenRun, open_run
@@ -56,7 +56,7 @@ class Lifecycle:
         self._restored = restored
         self._run: OpenRun | None = None  # On rank 0 only.
         self._hooks = ExitStack()
-        self._started = False
+        self._started = self._packaging_failed = False
         self._final_progress: Progress | None = None
         with ExitStack() as resources:
             self._ranks = Ranks(distributed)
@@ -115,7 +115,9 @@ class Lifecycle:
             finally:
                 self._read_result()
             if error is None:
-                self.result = self._ranks.from_lead(lambda: self.result)
+                self.result, complaint = self._ranks.from_lead(self._verdict)
+                if complaint and not failure:
+                    failure = TrackstopError(complaint)
         if self._started and self.result:
             self._listeners.notify(Finished(self.result))
         if failure:
@@ -169,17 +171,13 @@ class Lifecycle:
         """The loop is over: restore the best weights and package them."""
         loop, run = self.loop, self._run
         stop, best = self._training.controllers.ending(loop.state), loop.state.best
-        loop.checkpoints.discard_unfinished()
-        if best:
-            loop.checkpoints.restore_best()
-        if best and not self.finished_before:
-            loop.checkpoints.join_shards(best)
+        loop.best_model.finish(best, is_new=not self.finished_before)
         if run is None or run.recorder is None:
             return Conclusion(stop)
         run.recorder.points.close()
         run.shipper.hurry()  # The last points travel while the model is packaged.
         ending.warn_if_non_finite(stop, best)
-        return ending.package_best(run, loop, stop)
+        return loop.best_model.package(run.folder, run.recorder, stop, best)
 
     def _unsaved_best(self) -> TrackstopError | None:
         checkpoints, best = self.loop.checkpoints, self.loop.state.best
@@ -190,14 +188,25 @@ class Lifecycle:
 
     def _record(self, conclusion: Conclusion) -> None:
         self.result = Result(conclusion.stop.reason, conclusion.stop.message)
+        self._packaging_failed = conclusion.packaging_failed
         try:
             if self._started:
                 self.loop.checkpoints.finish()
         finally:  # A further Ctrl-C gives up the write, but not the record.
             if run := self._run:
                 if run.recorder:
-                    run.recorder.end(ending.end_record(run, conclusion))
+                    fingerprint = self.loop.best_model.fingerprint if self._started else None
+                    run.recorder.end(ending.end_record(run, conclusion, fingerprint))
                 run.shipper.hurry()
+
+    def _verdict(self) -> tuple[Result | None, str | None]:
+        """The result, and the error that `strict` makes of it."""
+        result, run = self.result, self._run
+        if result is None or run is None or run.history.end is None:
+            return result, None
+        refused = result.synced and run.history.end.model is not None and result.version is None
+        unregistered = self._packaging_failed or refused
+        return result, strictness.complaint(self._store, result, unregistered=unregistered)
 
     def _read_result(self) -> None:
         run = self._run

@@ -9,17 +9,17 @@ from typing import Any
 
 from trackstop.checkpoints.manager import CheckpointManager
 from trackstop.controllers.combined import Decision
-from trackstop.events import Checked, EpochStarted, Event, Stopped
+from trackstop.events import Checked, EpochStarted, Event, RateChanged, Stopped
 from trackstop.journal.points import SeriesState
 from trackstop.model.observer import CallObserver
 from trackstop.model.ranks import Ranks, average
 from trackstop.optim.rates import Rates
 from trackstop.run import settings
+from trackstop.run.best_model import BestModel
 from trackstop.run.listeners import Listeners
 from trackstop.run.position import Position
 from trackstop.run.progress import Progress, read_progress
 from trackstop.run.recorder import Recorder
-from trackstop.run.registration import Registration
 from trackstop.run.signals import Signals, Terminated
 from trackstop.run.training_options import TrainingOptions
 from trackstop.shipper.client import ShipperClient
@@ -53,7 +53,7 @@ class Loop:
         position: Where the loop is.
         state: What the controllers remember, with the best check and the stop.
         classic_state: The counters of the classic stopper, which are saved with the run's.
-        registration: On rank 0, if the model is to be registered.
+        best_model: Keeps and restores the model of the best check.
     """
 
     options: TrainingOptions
@@ -69,8 +69,8 @@ class Loop:
         self.position = Position()
         self.state = self.options.controllers.start()
         self.classic_state: dict[str, Any] = {}
-        self.registration: Registration | None = None
-        self._rates = Rates(self.options.optimizers, self.options.decay, self.listeners.notify)
+        self.best_model = BestModel(self.options, self.ranks, self.checkpoints)
+        self._rates = Rates(self.options.optimizers, self.options.decay, self._on_rate_event)
         self._rates_before_first_check: Mapping[str, Any] | None = None
         self._resumed_points: SeriesState | None = None
         self._began = time.monotonic()
@@ -82,8 +82,7 @@ class Loop:
         options = self.options
         observer = CallObserver(options.model)
         hooks.callback(observer.close)
-        if options.register and self.ranks.lead:
-            self.registration = Registration(options.model, options.register, observer)
+        self.best_model.attach(observer)
         for optimizer in options.optimizers:
             hooks.enter_context(settings.remembering_initial(optimizer))
         hooks.callback(self._rates.detach)
@@ -142,7 +141,7 @@ class Loop:
             elapsed=time.monotonic() - self._began,
             points=self.recorder.points.state_dict() if self.recorder else None,
             rates=self._rates.state_dict(),
-            inputs=self.registration.state_dict() if self.registration else None,
+            inputs=self.best_model.state_dict(),
         )
 
     def restore(self, progress: Progress) -> None:
@@ -162,7 +161,7 @@ class Loop:
         """The run had finished before: train nothing, and put its best weights into the model."""
         self.state = replace(self.state, best=self.checkpoints.stored_best(), stopped=ending)
         if self.state.best:
-            self.checkpoints.restore_best()
+            self.best_model.restore()
 
     def _judge(self, metrics: WeightedMetrics, outside_events: Sequence[Event]) -> None:
         regularization = self.options.regularization.metrics()
@@ -191,14 +190,16 @@ class Loop:
         assert isinstance(checked, Checked)
         if self.recorder:
             self.recorder.check(checked, self.state.is_best, regularization)
-        if best and self.state.is_best:
-            self.checkpoints.save_best(best)
+        self.best_model.on_check(best if self.state.is_best else None)
         self.listeners.notify(*events)
         if best and any(cut.rewind for cut in cuts):
-            self.checkpoints.restore_best()
+            self.best_model.restore()
         self._rates.after_check(checked.value, cuts)
-        if self.registration:
-            self.registration.after_check()
+
+    def _on_rate_event(self, event: Event) -> None:
+        if self.recorder and isinstance(event, RateChanged):
+            self.recorder.rate_changed(event)
+        self.listeners.notify(event)
 
     def _agree_on_stop(self) -> None:
         """Stop every rank if a listener asked to stop, or any rank got SIGTERM."""
@@ -280,8 +281,7 @@ class Loop:
         self._began = time.monotonic() - progress["elapsed"]
         self._resumed_points = progress["points"]
         self._rates.load_state_dict(progress["rates"])
-        if self.registration and progress["inputs"]:
-            self.registration.load_state_dict(progress["inputs"])
+        self.best_model.load_state_dict(progress["inputs"])
         self.options.regularization.set_epoch(self.position.epoch)
 
     def _stop_catching_up(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trackstop.errors import TrackstopError
-from trackstop.events import Checked
+from trackstop.events import Checked, RateChanged
 from trackstop.journal import records
 from trackstop.journal.file import JournalWriter
 from trackstop.journal.folder import RunFolder
@@ -22,6 +22,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, history: History) -> None:
         self.history = history
         self._folder = folder
+        self._rate_changes: dict[str, records.RateChange] = {}
         self._writer = JournalWriter(folder.journal)
         self.points = PointBuffer(self._writer, history.points)
 
@@ -45,12 +46,25 @@ class Recorder:
         if limit != self.history.epochs:
             self.append(records.EpochLimit(limit, self.history.epochs))
 
+    def rate_changed(self, event: RateChanged) -> None:
+        """Note a change of the first group's rate, for the next check's record."""
+        old, new = event.old[0], event.new[0]
+        if old != new:
+            earlier = self._rate_changes.get(event.cause)
+            first, count = (earlier.old, earlier.count + 1) if earlier else (old, 1)
+            self._rate_changes[event.cause] = records.RateChange(event.cause, first, new, count)
+
     def check(self, checked: Checked, is_best: bool, regularization: dict[str, float]) -> None:
         """Record a check, after all that was logged before it."""
         self.points.flush()
+        changes, self._rate_changes = list(self._rate_changes.values()), {}
         if not self.history.has_check(checked.index, checked.value):
             fields = vars(checked)
-            self.append(records.Check(**fields, is_best=is_best, regularization=regularization))
+            self.append(
+                records.Check(
+                    **fields, is_best=is_best, regularization=regularization, rate_changes=changes
+                )
+            )
 
     def summary(self, metrics: Mapping[str, float]) -> None:
         """Record final figures."""

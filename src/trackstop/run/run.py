@@ -126,7 +126,7 @@ class Run:
         if loop.state.best is None:
             raise TrackstopError("There is no best to restore yet: no check has counted as one.")
         with loop.signals.deferred():
-            loop.checkpoints.restore_best()
+            loop.best_model.restore()
 
     def summary(self, mapping: Metrics | None = None, /, **metrics: SupportsFloat) -> None:
         """Record final figures, given as for `log`, such as a test score after `restore_best`.

@@ -34,6 +34,7 @@ class StoreOptions:
     offline: bool
     directory: str | os.PathLike[str] | None
     timeout: float
+    strict: bool | None
 
     def __post_init__(self) -> None:
         if self.experiment is not None:
@@ -52,9 +53,11 @@ class StoreOptions:
         require(not lacks_scheme, "tracking_uri", shown, f"http://{shown}")
         require_choice("nested", self.nested, (True, False))
         require_choice("offline", self.offline, (True, False))
+        require_choice("strict", self.strict, (None, True, False))
         require_number("timeout", self.timeout, 0)
         flatten("tags", self.tags)
         object.__setattr__(self, "nested", bool(self.nested))  # They may be NumPy's.
+        object.__setattr__(self, "strict", None if self.strict is None else bool(self.strict))
         object.__setattr__(self, "timeout", float(self.timeout))
 
     def folder(self, start: Start, name: str | None = None) -> RunFolder:

@@ -42,6 +42,7 @@ def track(
     offline: bool = False,
     directory: str | os.PathLike[str] | None = None,
     timeout: float = 15,
+    strict: bool | None = None,
     listeners: Listener | Sequence[Listener] = (),
     progress: bool | None = None,
     distributed: bool = True,
@@ -74,6 +75,7 @@ def track(
         offline: Only write the journal, for `trackstop sync` to deliver later.
         directory: Where local files live, instead of mlruns/trackstop.
         timeout: Seconds without delivery progress after which exit stops waiting.
+        strict: Leaving the block raises if the model could not be registered, unless this is False.
         listeners: Callables that receive each event. One that returns a `Stopped` ends the run.
         progress: False silences the display and the summary, but not warnings.
         distributed: False tracks this process alone, although torch.distributed is in use.
@@ -108,6 +110,7 @@ def track(
         offline=offline,
         directory=directory,
         timeout=timeout,
+        strict=strict,
     )
     training = TrainingOptions(
         model,

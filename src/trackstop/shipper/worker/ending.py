@@ -31,6 +31,7 @@ _END_TAGS = (
     names.STOP_REASON,
     names.BEST_VALUE,
     names.BEST_EPOCH,
+    names.FINGERPRINT,
     names.MODEL_NAME,
     names.MODEL_VERSION,
     names.MODEL_ID,
@@ -179,6 +180,8 @@ class Ending:
         tags = {names.STOP_REASON: end.reason}
         if end.best:
             tags |= {names.BEST_VALUE: repr(end.best.value), names.BEST_EPOCH: str(end.best.epoch)}
+        if end.fingerprint:
+            tags[names.FINGERPRINT] = end.fingerprint
         if end.model:
             tags[names.FORMAT] = end.model.format
         return tags

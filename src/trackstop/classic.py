@@ -14,7 +14,7 @@ from trackstop.controllers import stopping
 from trackstop.controllers.protocol import Observation
 from trackstop.errors import require, require_int, require_number
 from trackstop.events import Event, Stopped
-from trackstop.run.scalars import scalar
+from trackstop.run.values import scalar
 from trackstop.system.files import replacing
 
 if TYPE_CHECKING:

@@ -34,6 +34,7 @@ class Result:
         synced: Whether MLflow has everything. If not, ``trackstop sync`` delivers the rest.
         tracking_uri: The store that holds the run, without credentials.
         note: How the model was packaged if not as pt2, or why it was not registered.
+        best_step: The step of the best check, if the run counts steps.
         served_call: The call of `forward` that the package makes, with the arguments it fixes.
 
     Example:
@@ -54,6 +55,7 @@ class Result:
     tracking_uri: str | None = None
     note: str | None = None
     served_call: str | None = None
+    best_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,16 @@ class Event:
 
 @dataclass(frozen=True)
 class Started(Event):
-    """The block was entered. `epoch` is the first one to train, above 0 after a resume."""
+    """The block was entered. `epoch` is the first one to train, above 0 after a resume.
+
+    `step` is where a resumed run that counts steps goes on.
+    """
 
     name: str | None
     monitor: str
     mode: str
     epoch: int
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,11 +86,20 @@ class EpochStarted(Event):
 
 
 @dataclass(frozen=True)
+class StepsStarted(Event):
+    """`run.steps(total)` begins, at `step`."""
+
+    step: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Checked(Event):
     """One validation, and where the run stands after it. It is the first event of a check.
 
     `value` is the monitor's. `rates` are those that the epoch trained with, one per parameter
-    group. The `best_` fields are None until a check has been best.
+    group. The `best_` fields are None until a check has been best, and the steps unless the run
+    counts them.
     """
 
     index: int
@@ -96,6 +111,8 @@ class Checked(Event):
     best_value: float | None
     best_epoch: int | None
     best_metrics: Mapping[str, float]
+    step: int | None = None
+    best_step: int | None = None
 
 
 @dataclass(frozen=True)

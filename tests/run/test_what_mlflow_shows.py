@@ -83,8 +83,8 @@ def test_tensors_are_logged_as_they_were_and_hold_no_graph(client, name):
         gc.collect()
         assert alive() is None
         for call in (run.log, run.check, run.summary):
-            with pytest.raises(ValueError, match=r"'pair' has shape \(2,\)"):
-                call(val_loss=1.0, pair=torch.ones(2))
+            with pytest.raises(ValueError, match=r"'pair' has shape \(2, 2\)"):
+                call(val_loss=1.0, pair=torch.ones(2, 2))
             with pytest.raises(TypeError, match="'word'"):
                 call(val_loss=1.0, word="0.5")
     metrics = client.get_run(run.result.run_id).data.metrics

@@ -43,12 +43,18 @@ class Decision:
 
 @dataclass(frozen=True)
 class Best:
-    """The check whose weights are kept."""
+    """The check whose weights are kept. It has a `step` if the run counts steps."""
 
     index: int
     epoch: int
     value: float
     metrics: Mapping[str, float]
+    step: int | None = None
+
+    @property
+    def place(self) -> str:
+        """Where in the run it was, in words."""
+        return place(self.epoch, self.step)
 
 
 @dataclass(frozen=True)
@@ -119,15 +125,25 @@ class Controllers:
         elapsed: float = 0.0,
         drops_left: int = 0,
         siblings: Sequence[Sequence[float]] = (),
+        step: int | None = None,
     ) -> tuple[ControllerState, list[Event], list[Cut]]:
         """Judge one check; return the new state, the events with `Checked` first, and rate cuts.
 
         `outside_events` are those of a rule that was stepped elsewhere, as the classic stopper's
-        is. The last three arguments are those of `Observation`.
+        is. The last four arguments are those of `Observation`.
         """
         index = before.checks
         seen = Observation(
-            index, epoch, metrics, self.monitor, self.mode, self.ties, elapsed, drops_left, siblings
+            index,
+            epoch,
+            metrics,
+            self.monitor,
+            self.mode,
+            self.ties,
+            elapsed,
+            drops_left,
+            siblings,
+            step,
         )
         value = seen.value
         if index >= self.ignore_first:
@@ -135,8 +151,19 @@ class Controllers:
         else:
             after, events, cuts = replace(before, checks=index + 1, is_best=False), [], []
         best = after.best
-        best_fields = (best.value, best.epoch, best.metrics) if best else (None, None, {})
-        checked = Checked(index, epoch, value, metrics, rates, after.counter, *best_fields)
+        checked = Checked(
+            index,
+            epoch,
+            value,
+            metrics,
+            rates,
+            after.counter,
+            best_value=best.value if best else None,
+            best_epoch=best.epoch if best else None,
+            best_metrics=best.metrics if best else {},
+            step=step,
+            best_step=best.step if best else None,
+        )
         return after, [checked, *events], cuts
 
     def _judge(
@@ -154,7 +181,7 @@ class Controllers:
         best, previous = old.best, old.best.value if old.best else None
         is_best = beats(seen.value, previous, self.mode, ties=self.ties)
         if is_best:
-            best = Best(seen.index, seen.epoch, seen.value, seen.metrics)
+            best = Best(seen.index, seen.epoch, seen.value, seen.metrics, seen.step)
             events.insert(0, Improved(seen.index, seen.epoch, seen.value, previous))
         # The counter shown is the first patience rule's; with none, the checks since the best.
         counted = (event.counter for event in events if isinstance(event, PatienceCounted))
@@ -202,6 +229,16 @@ class Controllers:
             data["counter"],
             data["stopped"] and Stopped(**data["stopped"]),
         )
+
+
+def place(epoch: int | None, step: int | None) -> str:
+    """A place in a run, in words: by its step, if it has one."""
+    return f"epoch {epoch}" if step is None else f"step {step}"
+
+
+def position_on_axis(index: int, step: int | None) -> int:
+    """The MLflow step under which a check's metrics are stored."""
+    return index if step is None else step
 
 
 def as_list(items: T | Sequence[T] | None) -> list[T]:

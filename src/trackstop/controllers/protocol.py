@@ -22,7 +22,9 @@ class Observation:
         elapsed: Seconds of training so far, summed over resumes.
         drops_left: How many drops of a step schedule are still to come.
         siblings: The monitor's curves in comparable runs, each from check 0, NaN where a
-            value is missing. Filled only if a rule has a true `needs_siblings` attribute.
+            value is missing. Filled only if a rule has a true `needs_siblings` attribute. In a
+            run that counts steps, a sibling's values are those it had at this run's steps.
+        step: The check's step, if the run counts steps.
 
     Example:
         >>> seen = Observation(0, 0, {"val_loss": 0.4, "val_acc": 0.9}, "val_loss", "min")
@@ -39,6 +41,7 @@ class Observation:
     elapsed: float = 0.0
     drops_left: int = 0
     siblings: Sequence[Sequence[float]] = ()
+    step: int | None = None
 
     @property
     def value(self) -> float:

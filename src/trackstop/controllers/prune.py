@@ -68,7 +68,8 @@ class Prune:
     not. The run's best value is first improved by what it gained over the last third of its
     checks, and by twice its mean setback. It is pruned at check n if, of its s siblings,
     ``(s + 5) / (2 * sqrt(n))``, rounded down but at least one, had beaten that by their check n.
-    So a run that leads, or has no siblings, is never pruned. A pruned run is not registered.
+    Runs that count steps are compared at the same step, and only with each other.
+    A run that leads, or has no siblings, is never pruned. A pruned run is not registered.
 
     Runs are reviewed from their third check, or from 2% of the longest sibling if that is
     later, and then whenever they have grown by a tenth.

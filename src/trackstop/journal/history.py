@@ -24,7 +24,8 @@ class History(Struct):
         points: How many points each key of `log` has.
         checks: The monitor's value at the latest checks, by index, both as text.
         summary: The figures of `summary`.
-        epochs: The latest limit given to `epochs`.
+        epochs: The latest limit given to `epochs` or `steps`.
+        counts_steps: Whether any check had a step.
         files: What has been announced and not removed, by path, oldest first.
     """
 
@@ -36,6 +37,7 @@ class History(Struct):
     checks: dict[str, str] = field(default_factory=dict)
     summary: dict[str, float] = field(default_factory=dict)
     epochs: int | None = None
+    counts_steps: bool = False
     files: dict[str, records.FileReady] = field(default_factory=dict)
 
     @classmethod
@@ -68,6 +70,7 @@ class History(Struct):
             case records.Check():
                 self.checks[str(record.index)] = repr(record.value)
                 self.checks.pop(str(record.index - _RECENT_CHECKS), None)
+                self.counts_steps |= record.step is not None
             case records.Points():
                 for key, _, _, _ in record.points:
                     self.points[key] = self.points.get(key, 0) + 1

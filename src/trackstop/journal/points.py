@@ -8,6 +8,7 @@ from typing import Protocol
 
 from trackstop.journal.file import JournalWriter
 from trackstop.journal.records import Point, Points
+from trackstop.journal.repeats import RecordedSeries
 
 _FLUSH_SECONDS = 0.25
 _POINTS_PER_RECORD = 1000
@@ -32,10 +33,9 @@ Values = Mapping[str, float | PendingValue]
 class PointBuffer:
     """Numbers each key's points and writes them in batches, from a thread of its own."""
 
-    def __init__(self, writer: JournalWriter, recorded: Mapping[str, int]) -> None:
-        """`recorded` counts each key's points before a resume; up to that count, points repeat."""
-        self._writer = writer
-        self._recorded = dict(recorded)
+    def __init__(self, writer: JournalWriter, recorded: Mapping[str, RecordedSeries]) -> None:
+        """`recorded` has the points from before a resume, which are not written again."""
+        self._writer, self._recorded = writer, recorded
         self._series: SeriesState = {}
         self._calls: deque[tuple[float, int | None, Values]] = deque()
         self._waiting = 0
@@ -67,7 +67,10 @@ class PointBuffer:
     def load_state_dict(self, state: SeriesState) -> None:
         """Go on from there."""
         self.flush()
-        self._series.update({key: list(counters) for key, counters in state.items()})
+        with self._lock:
+            self._series.update({key: list(counters) for key, counters in state.items()})
+            for key in self._recorded.keys() & state.keys():
+                self._recorded[key].rewind()
 
     def close(self) -> None:
         """Stop the thread and write the rest."""
@@ -86,10 +89,10 @@ class PointBuffer:
             for key, value in values.items():
                 counters = series.get(key) or series.setdefault(key, [0, 0])
                 step = counters[0] if given_step is None else given_step
+                if not (recorded and key in recorded and recorded[key].has(counters[1], step)):
+                    points.append((key, step, milliseconds, float(value)))
                 counters[0] = step + 1
                 counters[1] += 1
-                if not recorded or counters[1] > recorded.get(key, 0):
-                    points.append((key, step, milliseconds, float(value)))
             calls.popleft()
         return points
 

@@ -17,6 +17,9 @@ FORMAT = 2
 Role = Literal["best", "state", "model"]
 """What an announced file is for. It decides when the file is uploaded, and where to."""
 
+Unit = Literal["epochs", "steps"]
+"""What a run's loop counts."""
+
 Point = tuple[str, int, int, float]
 """A key, a step, a time in milliseconds, and a value."""
 
@@ -104,10 +107,11 @@ class Resume(_Record, tag="resume", frozen=True):
 
 
 class EpochLimit(_Record, tag="epochs", frozen=True):
-    """The limit given to `epochs`, and the one before."""
+    """The limit given to `epochs` or `steps`, and the one before."""
 
     limit: int
     before: int | None
+    unit: Unit = "epochs"
 
 
 class Points(_Record, tag="points", frozen=True):

@@ -62,7 +62,11 @@ class _Managed:
 
 
 class Rates:
-    """The learning rates of a run's optimizers. Torch schedulers come wrapped in a `Schedule`."""
+    """The learning rates of a run's optimizers. Torch schedulers come wrapped in a `Schedule`.
+
+    Attributes:
+        steps_taken: How often this process has stepped any of the optimizers.
+    """
 
     def __init__(
         self,
@@ -83,7 +87,7 @@ class Rates:
         self._steps = [0 for _ in optimizers]  # Counted only for a warm-up or per-step scheduler.
         self._hooks: list[RemovableHandle] = []
         self._warned_of_undone_cuts = False
-        self.has_stepped = False
+        self.steps_taken = 0
 
     def attach(self) -> None:
         """Start watching the optimizers, and set the first rate of a warm-up."""
@@ -162,7 +166,7 @@ class Rates:
     def _before_step(self, *_: object) -> None:
         self._adopt_user_changes()
         self._last_trained = self._applied
-        self.has_stepped = True
+        self.steps_taken += 1
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         index = self._optimizers.index(optimizer)

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trackstop import events
+from trackstop.controllers.combined import place
 from trackstop.events import Result
 from trackstop.store.uris import resolve_uri
 from trackstop.system.shell import shell_command
@@ -19,12 +20,13 @@ _REFRESH_SECONDS = 0.5
 
 
 class Display:
-    """Shows epoch, monitor, best, patience and rate, and a summary at the end."""
+    """Shows epoch or step, monitor, best, patience and rate, and a summary at the end."""
 
     def __init__(self, sync_command: str) -> None:
         self._sync_command = sync_command
         self._started = events.Started(None, "", "", 0)
         self._epoch: events.EpochStarted | None = None
+        self._steps: events.StepsStarted | None = None
         self._checked: events.Checked | None = None
         self._patience: int | None = None
         self._unshown = False
@@ -40,6 +42,8 @@ class Display:
                 self._open()
             case events.EpochStarted():
                 self._epoch = event
+            case events.StepsStarted():
+                self._steps = event
             case events.Checked():
                 self._checked, self._patience, self._unshown = event, None, True
             case events.PatienceCounted() if self._patience is None:
@@ -65,8 +69,9 @@ class Display:
             self._live.stop()
 
     def _open(self) -> None:
-        if self._started.epoch:
-            _say(f"trackstop: resuming a run that had reached epoch {self._started.epoch}.")
+        if self._started.epoch or self._started.step:
+            reached = place(self._started.epoch, self._started.step)
+            _say(f"trackstop: resuming a run that had reached {reached}.")
         ipython = sys.modules.get("IPython")
         if ipython and hasattr(ipython.get_ipython(), "kernel"):
             self._cell = ipython.display.display(self._bundle(), raw=True, display_id=True)
@@ -80,22 +85,30 @@ class Display:
             )
             self._live.start()
 
-    def _position(self) -> int:
-        if self._epoch:
-            return self._epoch.epoch
-        return self._checked.epoch if self._checked else self._started.epoch
+    def _position(self) -> tuple[str, int, int | None]:
+        """Where the run is in words, and how much of which total is done."""
+        latest = self._checked or self._started
+        if self._steps:
+            step = max(self._steps.step, latest.step or 0)
+            return f"step {step}/{self._steps.total}", step, self._steps.total
+        epoch = self._epoch.epoch if self._epoch else latest.epoch
+        total = self._epoch.total if self._epoch else None
+        words = f"epoch {epoch} ({epoch + 1}/{total})" if total else f"epoch {epoch}"
+        if latest.step is not None:
+            words = f"{words} step {latest.step}" if self._epoch else f"step {latest.step}"
+        return words, epoch + 1, total
 
     def _title(self) -> str:
-        total = self._epoch and self._epoch.total
-        limit = f" ({self._position() + 1}/{total})" if total else ""
-        return " ".join(filter(None, [self._started.name, f"epoch {self._position()}{limit}"]))
+        words, _, _ = self._position()
+        return " ".join(filter(None, [self._started.name, words]))
 
     def _figures(self) -> str:
         if (checked := self._checked) is None:
             return f"no {self._started.monitor} yet"
         parts = [f"{self._started.monitor} {checked.value:.5g}"]
         if checked.best_value is not None:
-            parts.append(f"best {checked.best_value:.5g} (epoch {checked.best_epoch})")
+            best_place = place(checked.best_epoch, checked.best_step)
+            parts.append(f"best {checked.best_value:.5g} ({best_place})")
         if self._patience:
             parts.append(f"patience {checked.patience_counter}/{self._patience}")
         if checked.rates:
@@ -104,8 +117,8 @@ class Display:
 
     def _panel(self) -> RenderableType:
         grid, head = Table.grid(), Table.grid(padding=(0, 2))
-        total = self._epoch.total if self._epoch else None
-        bar = ProgressBar(total, self._position() + 1, width=30) if total else ""
+        _, done, total = self._position()
+        bar = ProgressBar(total, done, width=30) if total else ""
         head.add_row(Text(self._title(), style="bold"), bar)
         grid.add_row(head)
         grid.add_row(Text(self._figures()))
@@ -117,7 +130,8 @@ class Display:
     def _summary(self, result: Result) -> str:
         lines = [f"trackstop: {result.message} ({result.reason})"]
         if result.best_value is not None:
-            best = f"{self._started.monitor} {result.best_value:.6g} at epoch {result.best_epoch}"
+            best_place = place(result.best_epoch, result.best_step)
+            best = f"{self._started.monitor} {result.best_value:.6g} at {best_place}"
             lines += [f"  best     {best}", f"  weights  {result.checkpoint}"]
         if result.model_uri:
             lines.append(f"  model    {result.model_uri}")

@@ -4,7 +4,7 @@ import logging
 import sys
 
 from trackstop.checkpoints.files import newest
-from trackstop.controllers.combined import Best
+from trackstop.controllers.combined import Best, position_on_axis
 from trackstop.errors import TrackstopError
 from trackstop.events import Result, Stopped
 from trackstop.journal import records
@@ -36,9 +36,7 @@ def cut_short(error: BaseException, *, terminated: bool) -> Conclusion:
 def warn_if_non_finite(stop: Stopped, best: Best | None) -> None:
     """NaN ends a run without an exception, so it must not pass unnoticed."""
     if stop.reason == "non_finite":
-        kept = (
-            f" The weights of epoch {best.epoch}, the best before that, are kept." if best else ""
-        )
+        kept = f" The weights of {best.place}, the best before that, are kept." if best else ""
         _log.warning(
             "trackstop: %s%s Look for too high a rate, or NaN in the data.", stop.message, kept
         )
@@ -47,7 +45,7 @@ def warn_if_non_finite(stop: Stopped, best: Best | None) -> None:
 def unsaved_best(best: Best, why: str) -> TrackstopError:
     """The error for best weights that could not be written even at the end."""
     return TrackstopError(
-        f"The best weights (epoch {best.epoch}, {best.value:.6g}) could not be written: {why}. "
+        f"The best weights ({best.place}, {best.value:.6g}) could not be written: {why}. "
         "They are in the model now, so you can save them elsewhere. run.result describes the last "
         "weights that were written, and nothing is registered. Free some space, or pass "
         "directory= with a folder on another disk."
@@ -73,7 +71,7 @@ def result_of(run: OpenRun, end: records.End) -> Result:
     else:
         weights = newest(folder.path, "best")
         outcome = Outcome(checkpoint=str(weights.files()[0]) if weights else None, note=end.note)
-    address, version = folder.address(), outcome.version
+    address, version, counts_steps = folder.address(), outcome.version, run.history.counts_steps
     return Result(
         reason=end.reason,
         message=end.message,
@@ -87,6 +85,7 @@ def result_of(run: OpenRun, end: records.End) -> Result:
         synced=synced,
         tracking_uri=address.tracking_uri or run.start.tracking_uri,
         note=outcome.note,
+        best_step=position_on_axis(best.index, best.step) if best and counts_steps else None,
         served_call=end.model.served_call if end.model else None,
     )
 

@@ -91,7 +91,8 @@ class Lifecycle:
             run.shipper.start(own_run=not self.finished_before or run.folder.is_pending())
         self._started = True
         monitor, mode = training.controllers.monitor, training.controllers.mode
-        self._listeners.notify(Started(self._store.name, monitor, mode, self.loop.position.epoch))
+        epoch, step = self.loop.position.epoch, self.loop.axis.step
+        self._listeners.notify(Started(self._store.name, monitor, mode, epoch, step))
 
     def state_dict(self) -> RunState:
         """The run's identity and its progress, now or as it ended."""

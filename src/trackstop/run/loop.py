@@ -1,6 +1,7 @@
 """What a run does at each check and at each end of an epoch, on one rank."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,19 +9,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trackstop.checkpoints.manager import CheckpointManager
+from trackstop.controllers import siblings
 from trackstop.controllers.combined import Decision
-from trackstop.events import Checked, EpochStarted, Event, RateChanged, Stopped
+from trackstop.errors import TrackstopError
+from trackstop.events import Checked, EpochStarted, Event, RateChanged, StepsStarted, Stopped
 from trackstop.journal.points import SeriesState
+from trackstop.journal.records import Unit
 from trackstop.model.observer import CallObserver
 from trackstop.model.ranks import Ranks, average
 from trackstop.optim.rates import Rates
-from trackstop.run import settings
+from trackstop.run import resume_warnings, settings
 from trackstop.run.best_model import BestModel
 from trackstop.run.listeners import Listeners
 from trackstop.run.position import Position
 from trackstop.run.progress import Progress, read_progress
 from trackstop.run.recorder import Recorder
 from trackstop.run.signals import Signals, Terminated
+from trackstop.run.step_axis import StepAxis
 from trackstop.run.training_options import TrainingOptions
 from trackstop.shipper.client import ShipperClient
 
@@ -35,11 +40,12 @@ class _CheckInput:
     """What one rank brings to a check. The metrics are averaged; of the rest, rank 0's counts."""
 
     metrics: WeightedMetrics
+    step: int | None
     outside_events: Sequence[Event]
     rates: tuple[float, ...]
     drops_left: int
     elapsed: float
-    new_siblings: Mapping[str, list[float]]
+    new_siblings: Mapping[str, siblings.SiblingCurve]
 
 
 @dataclass(eq=False)
@@ -51,6 +57,8 @@ class Loop:
         shipper: On rank 0.
         resumable: Whether the run has a resume key.
         position: Where the loop is.
+        axis: Its step, if it counts steps.
+        loop_step: The step of `run.steps`, from its first on.
         state: What the controllers remember, with the best check and the stop.
         classic_state: The counters of the classic stopper, which are saved with the run's.
         best_model: Keeps and restores the model of the best check.
@@ -66,7 +74,8 @@ class Loop:
     resumable: bool
 
     def __post_init__(self) -> None:
-        self.position = Position()
+        self.position, self.axis = Position(), StepAxis()
+        self.loop_step: int | None = None
         self.state = self.options.controllers.start()
         self.classic_state: dict[str, Any] = {}
         self.best_model = BestModel(self.options, self.ranks, self.checkpoints)
@@ -74,7 +83,8 @@ class Loop:
         self._rates_before_first_check: Mapping[str, Any] | None = None
         self._resumed_points: SeriesState | None = None
         self._began = time.monotonic()
-        self._siblings: dict[str, list[float]] = {}
+        self._siblings: dict[str, siblings.SiblingCurve] = {}
+        self._optimizer_steps_before: int | None = None  # During a step: the count at its start.
         self._any_rank_terminating = False
 
     def attach(self, hooks: ExitStack) -> None:
@@ -98,34 +108,58 @@ class Loop:
         position = self.position
         if position.skip_loop(limit):
             return
-        self._enter_loop(limit)
+        self._enter_loop(limit, "epochs")
         while position.next_epoch < limit and self.state.stopped is None:
             self._begin_epoch(position.next_epoch, limit)
             yield position.epoch
             self._end_epoch()
 
+    def steps(self, limit: int) -> Iterator[int]:
+        """Yield the steps that are left. One that makes a check ends an epoch, as does the last."""
+        position = self.position
+        self.options.require_fit_for_steps()
+        if position.skip_loop(limit):
+            return
+        self._enter_loop(limit, "steps")
+        axis = self.axis
+        self.listeners.notify(StepsStarted(axis.next_step, limit))
+        while axis.next_step < limit and self.state.stopped is None:
+            if not position.in_epoch:
+                self._begin_epoch(position.next_epoch, None)
+            self._optimizer_steps_before = self._rates.steps_taken
+            self.loop_step = axis.begin_step()
+            yield self.loop_step
+            self._end_step()
+            if axis.epoch_is_over or axis.next_step == limit:
+                self._end_epoch()
+
     def follow(self, epoch: int, limit: int | None) -> None:
         """Follow a loop that a framework owns into `epoch`, ending the one before."""
         self.position.follow_loop(limit)
         if self.recorder and limit is not None:
-            self.recorder.epoch_limit(limit)
+            self.recorder.limit(limit, "epochs")
         if epoch >= self.position.next_epoch:
             if self.position.next_epoch > 0:
                 self._end_epoch()
             self._begin_epoch(epoch, limit)
 
-    def check(self, metrics: WeightedMetrics, outside_events: Sequence[Event] = ()) -> Decision:
+    def check(
+        self, metrics: WeightedMetrics, step: int | None, outside_events: Sequence[Event]
+    ) -> Decision:
         """Judge one validation, record it, and keep the weights if they are the best."""
         if self._any_rank_terminating:
             raise Terminated
-        if self.position.skip_check():
+        if self.position.skip_check() or self.axis.repeats_check(step):
             return self.state.decision
         if self.position.is_catching_up:
             self._stop_catching_up()
+        if not self.position.has_loop:
+            self._warn_of_plain_step_loop(step)
         with self.signals.deferred():
-            self._judge(metrics, outside_events)
+            self._judge(metrics, self.axis.step if step is None else step, outside_events)
             self.position.count_check()
             if self.position.has_loop:
+                self.axis.epoch_is_over = self.axis.has_loop and self.position.in_epoch
                 self._agree_on_stop()
             else:
                 self._end_epoch_of_plain_loop()
@@ -133,8 +167,11 @@ class Loop:
 
     def progress(self) -> Progress:
         """The counters so far."""
+        before = self._optimizer_steps_before
+        is_trained = before is not None and self._rates.steps_taken > before
         return Progress(
             position=self.position.saved(),
+            steps=self.axis.saved(step_is_trained=is_trained),
             controllers=self.options.controllers.dump(self.state),
             stop_params=self.options.stop_params,
             classic=dict(self.classic_state),
@@ -163,13 +200,16 @@ class Loop:
         if self.state.best:
             self.best_model.restore()
 
-    def _judge(self, metrics: WeightedMetrics, outside_events: Sequence[Event]) -> None:
+    def _judge(
+        self, metrics: WeightedMetrics, step: int | None, outside_events: Sequence[Event]
+    ) -> None:
         regularization = self.options.regularization.metrics()
         own = _CheckInput(
             metrics,
+            step,
             outside_events,
             self._rates.trained(),
-            self._rates.drops_left(self.position.epochs_left),
+            self._rates.drops_left(math.inf if self.axis.has_loop else self.position.epochs_left),
             time.monotonic() - self._began,
             self.shipper.new_siblings() if self.shipper else {},
         )
@@ -184,8 +224,10 @@ class Loop:
             outside_events=lead.outside_events,
             elapsed=lead.elapsed,
             drops_left=lead.drops_left,
-            siblings=[curve for curve in self._siblings.values() if curve],
+            siblings=self._sibling_curves(lead.step),
+            step=lead.step,
         )
+        self.axis.count_check(lead.step)
         checked, best = events[0], self.state.best
         assert isinstance(checked, Checked)
         if self.recorder:
@@ -195,6 +237,22 @@ class Loop:
         if best and any(cut.rewind for cut in cuts):
             self.best_model.restore()
         self._rates.after_check(checked.value, cuts)
+
+    def _sibling_curves(self, step: int | None) -> list[Sequence[float]]:
+        if step is None:
+            return siblings.by_check(self._siblings.values())
+        first = step if self.axis.first_checked is None else self.axis.first_checked
+        return siblings.by_step(self._siblings.values(), self.state.checks, first, step)
+
+    def _warn_of_plain_step_loop(self, step: int | None) -> None:
+        """At a check outside any loop of the run's, which a resume cannot send to its step."""
+        if not (self.resumable and self.recorder):
+            return
+        if step and not self.axis.last_checked:
+            resume_warnings.warn_of_own_steps()
+        before, self._resumed_points = self._resumed_points, None
+        if before:
+            resume_warnings.warn_if_restarted(before, self.recorder.points.state_dict())
 
     def _on_rate_event(self, event: Event) -> None:
         if self.recorder and isinstance(event, RateChanged):
@@ -211,35 +269,56 @@ class Loop:
             self.state = replace(self.state, stopped=stop)
             self.listeners.notify(stop)
 
-    def _enter_loop(self, limit: int) -> None:
+    def _enter_loop(self, limit: int, unit: Unit) -> None:
         position = self.position
         first, resumed = not position.has_loop, position.is_catching_up
+        if position.next_epoch > 0 and self.axis.has_loop != (unit == "steps"):
+            raise TrackstopError(
+                "A run loops with run.epochs or with run.steps, and this one has used the other. "
+                "To count both, loop with run.epochs, and pass step= to run.log and run.check."
+            )
         if resumed:  # Once more, since the script has run its preparations on the restored state.
             with self.signals.deferred():
                 self._load_resume_state(provisional=False)
                 self._stop_catching_up()
-        position.enter_loop(limit)
-        if position.in_epoch:  # The last loop was left with `break`.
-            self._end_epoch()
+        if unit == "steps":
+            self._enter_steps(limit)
+        else:
+            position.enter_loop(limit)
+            if position.in_epoch:  # The last loop was left with `break`.
+                self._end_epoch()
         if self.recorder:
-            self.recorder.epoch_limit(limit)
+            self.recorder.limit(limit, unit)
         if first and self._rates_before_first_check:  # The checks so far were only a baseline.
-            if not self._rates.has_stepped:
+            if self._rates.steps_taken == 0:
                 self._rates.load_state_dict(self._rates_before_first_check)
             with self.signals.deferred():
                 self._save_resume_state()
-        if not (first or resumed) and (limit <= position.next_epoch or self.state.stopped):
+        done = self.axis.next_step if unit == "steps" else position.next_epoch
+        if not (first or resumed) and (limit <= done or self.state.stopped):
             _log.warning(
-                "trackstop: epochs(%d) yields nothing. A later call goes on from the %d epochs "
-                "that are done, and not at all after a stop: pass the total, or start a new run.",
-                limit,
-                position.next_epoch,
+                "trackstop: %s(%d) yields nothing. A later call goes on from the %d %s that are "
+                "done, and not at all after a stop: pass the total, or start a new run.",
+                *(unit, limit, done, unit),
             )
+
+    def _enter_steps(self, limit: int) -> None:
+        axis = self.axis
+        axis.has_loop = True
+        self.position.enter_loop(limit, repeat_epoch=False)
+        if self._optimizer_steps_before is not None:  # The last loop was left with `break`.
+            self._end_step()
+        if axis.epoch_is_over and not axis.repeats_checked_step:
+            self._end_epoch()
 
     def _begin_epoch(self, epoch: int, limit: int | None) -> None:
         self.position.begin_epoch(epoch)
         self.options.regularization.set_epoch(epoch)
         self.listeners.notify(EpochStarted(epoch, limit))
+
+    def _end_step(self) -> None:
+        self._optimizer_steps_before = None
+        self.axis.end_step()
 
     def _end_epoch_of_plain_loop(self) -> None:
         if self._rates_before_first_check is None:  # In case a loop follows after all.
@@ -250,6 +329,7 @@ class Loop:
     def _end_epoch(self) -> None:
         with self.signals.deferred():
             self.position.end_epoch()
+            self.axis.epoch_is_over = False
             self._rates.after_epoch()
             self._agree_on_stop()
             self._save_resume_state()
@@ -277,6 +357,7 @@ class Loop:
         # The best is the one whose weights are at hand.
         best = self.checkpoints.stored_best()
         self.state = replace(state, best=best, stopped=state.stopped if keep_stop else None)
+        self.axis = StepAxis.restored(progress["steps"])
         self.classic_state = dict(progress["classic"])
         self._began = time.monotonic() - progress["elapsed"]
         self._resumed_points = progress["points"]

@@ -22,6 +22,8 @@ class SavedPosition(TypedDict):
 class Position:
     """Counts epochs. They come from `run.epochs` or a framework; without either, from checks.
 
+    In `run.steps`, an epoch is the steps up to and including one with a check.
+
     Attributes:
         epoch: The epoch that a check made now belongs to.
         next_epoch: The first epoch that `run.epochs` or the framework has not begun.
@@ -55,9 +57,9 @@ class Position:
         """How many epochs the loop's limit allows after this one."""
         return self.limits[-1] - 1 - self.epoch if self.has_loop else math.inf
 
-    def enter_loop(self, limit: int) -> None:
-        """`run.epochs(limit)` starts. An epoch that a restored position was in is trained again."""
-        if self.in_epoch and not self.has_loop:
+    def enter_loop(self, limit: int, *, repeat_epoch: bool = True) -> None:
+        """A loop starts. The epoch that a restored position was in is repeated, or goes on."""
+        if repeat_epoch and self.in_epoch and not self.has_loop:
             self.next_epoch -= 1
             self.in_epoch = False
         self.limits.append(limit)

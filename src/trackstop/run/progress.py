@@ -5,6 +5,7 @@ from typing import Any, TypedDict, cast
 
 from trackstop.journal.points import SeriesState
 from trackstop.run.position import SavedPosition
+from trackstop.run.step_axis import SavedSteps, StepAxis
 
 
 class Progress(TypedDict):
@@ -12,6 +13,7 @@ class Progress(TypedDict):
 
     Attributes:
         position: Where the loop is.
+        steps: Where it is on the step axis.
         controllers: What the rules remember.
         stop_params: The stop rules' settings. A stop holds only for as long as they are the same.
         classic: The counters of the classic stopper.
@@ -22,6 +24,7 @@ class Progress(TypedDict):
     """
 
     position: SavedPosition
+    steps: SavedSteps
     controllers: dict[str, Any]
     stop_params: dict[str, str]
     classic: dict[str, Any]
@@ -78,6 +81,7 @@ def read_progress(stored: Mapping[str, Any], format: int) -> Progress:
     )
     return Progress(
         position=position,
+        steps=StepAxis().saved(step_is_trained=False),
         controllers=stored["standing"],
         stop_params=stored["stop"],
         classic=stored["memo"],

@@ -9,6 +9,7 @@ from trackstop.journal.file import JournalWriter
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
 from trackstop.journal.points import PointBuffer
+from trackstop.journal.repeats import recorded_series
 
 
 class Recorder:
@@ -24,7 +25,7 @@ class Recorder:
         self._folder = folder
         self._rate_changes: dict[str, records.RateChange] = {}
         self._writer = JournalWriter(folder.journal)
-        self.points = PointBuffer(self._writer, history.points)
+        self.points = PointBuffer(self._writer, recorded_series(folder.journal, history.points))
 
     @property
     def files(self) -> Mapping[str, records.FileReady]:
@@ -41,10 +42,10 @@ class Recorder:
         self._writer.append(record)
         self.history.add(record)
 
-    def epoch_limit(self, limit: int) -> None:
-        """Record the epoch limit, and any change of it."""
+    def limit(self, limit: int, unit: records.Unit) -> None:
+        """Record the loop's limit, and any change of it."""
         if limit != self.history.epochs:
-            self.append(records.EpochLimit(limit, self.history.epochs))
+            self.append(records.EpochLimit(limit, self.history.epochs, unit))
 
     def rate_changed(self, event: RateChanged) -> None:
         """Note a change of the first group's rate, for the next check's record."""

@@ -2,25 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Integral
 from types import TracebackType
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self
 
 from trackstop.controllers.combined import Decision
 from trackstop.errors import TrackstopError, require, require_choice, require_int
 from trackstop.events import Event, Result
 from trackstop.journal.records import FORMAT
-from trackstop.model.ranks import Weighted
 from trackstop.run.lifecycle import Lifecycle
 from trackstop.run.listeners import Listeners
 from trackstop.run.progress import RunState
-from trackstop.run.scalars import merged, scalar
 from trackstop.run.store_options import StoreOptions
 from trackstop.run.training_options import TrainingOptions
+from trackstop.run.values import Metrics, Value, merged, numbers, weighted_numbers, whole_step
 
-_STEPS = range(2**63 - 1)
-
-Metrics = Mapping[str, SupportsFloat]
+_USUAL_STEPS = 2**62
 
 
 class Run:
@@ -58,32 +54,32 @@ class Run:
         /,
         *,
         step: int | None = None,
-        **metrics: SupportsFloat,
+        **metrics: Value,
     ) -> None:
         """Record metrics, without judging them. Under torch.distributed, rank 0's are recorded.
 
         Args:
             mapping: Metrics whose names are no Python identifiers.
-            step: Their place on the x axis. By default each key counts its own steps, from 0 or
-                on from the last `step` that it was given.
-            **metrics: Numbers, or one-element tensors on any device. A GPU is not waited for.
+            step: Their place on the x axis. By default it is the step of `steps`; without that
+                loop each key counts its own, from 0 or on from the last that it was given.
+            **metrics: Numbers, tensors on any device, or torchmetrics objects. A GPU is not waited
+                for. A mapping or a vector of up to 100 is stored as `key/name` or `key/0`.
 
         Example:
             >>> run.log({"loss/box": box_loss}, train_loss=loss)  # doctest: +SKIP
         """
-        recorder = self._inside("log").loop.recorder
-        values: dict[str, Any] = metrics if mapping is None else merged(mapping, metrics)
-        for key, value in values.items():
-            if type(value) is not float:
-                values[key] = scalar(key, value)
-        if step is not None:
-            whole = type(step) is int or isinstance(step, Integral)  # The first test is faster.
-            require(whole and int(step) in _STEPS, "step", step, "a whole number of at least 0")
-            step = int(step)
-        if recorder:
-            recorder.points.add(step, values)
+        loop = self._inside("log").loop
+        values = numbers(metrics if mapping is None else merged(mapping, metrics))
+        if step is None:
+            step = loop.loop_step
+        elif not (type(step) is int and 0 <= step < _USUAL_STEPS):
+            step = whole_step(step)
+        if loop.recorder:
+            loop.recorder.points.add(step, values)
 
-    def check(self, mapping: Metrics | None = None, /, **metrics: SupportsFloat) -> Decision:
+    def check(
+        self, mapping: Metrics | None = None, /, *, step: int | None = None, **metrics: Value
+    ) -> Decision:
         """Report one validation. The rules judge it, and the weights are kept if it is the best.
 
         Outside `epochs`, each check also ends an epoch. Under torch.distributed every rank must
@@ -91,7 +87,9 @@ class Run:
 
         Args:
             mapping: Metrics whose names are no Python identifiers.
-            **metrics: Numbers or one-element tensors. The monitor must be among them.
+            step: The check's place on the x axis. By default it is the step of `steps`; in a run
+                that counts no steps, checks are numbered from 0.
+            **metrics: As for `log`. The monitor must be among them.
 
         Returns:
             Whether to stop, and whether this was the best.
@@ -100,7 +98,7 @@ class Run:
             >>> run.check(val_loss=0.31, val_accuracy=0.92).is_best  # doctest: +SKIP
             True
         """
-        return self._check(merged({} if mapping is None else mapping, metrics))
+        return self._check(merged(mapping, metrics), None if step is None else whole_step(step))
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield 0 to ``n - 1``, from the resumed epoch on, until a rule says stop.
@@ -115,6 +113,21 @@ class Run:
         require_int("n", n, 0)
         return self._inside("epochs").loop.epochs(int(n))
 
+    def steps(self, n: int) -> Iterator[int]:
+        """Yield 0 to ``n - 1``, from the resumed step on, until a rule says stop.
+
+        The step is the x axis of `log` and `check`. A step that makes a check ends an epoch: rates
+        decay after it, and a resume goes on from there. A later call counts on from the earlier.
+
+        Example:
+            >>> for step in run.steps(5000):  # doctest: +SKIP
+            ...     run.log(train_loss=train_one_batch())
+            ...     if step % 250 == 0:
+            ...         run.check(val_loss=evaluate(model))
+        """
+        require_int("n", n, 0)
+        return self._inside("steps").loop.steps(int(n))
+
     def restore_best(self) -> None:
         """Put the best weights into the model now, as leaving the block will. All ranks call it.
 
@@ -128,7 +141,7 @@ class Run:
         with loop.signals.deferred():
             loop.best_model.restore()
 
-    def summary(self, mapping: Metrics | None = None, /, **metrics: SupportsFloat) -> None:
+    def summary(self, mapping: Metrics | None = None, /, **metrics: Value) -> None:
         """Record final figures, given as for `log`, such as a test score after `restore_best`.
 
         Example:
@@ -136,8 +149,7 @@ class Run:
         """
         hint = " For a test score, call run.restore_best() there first."
         recorder = self._inside("summary", hint).loop.recorder
-        given = merged({} if mapping is None else mapping, metrics)
-        figures = {key: float(scalar(key, value)) for key, value in given.items()}
+        figures = {key: float(value) for key, value in numbers(merged(mapping, metrics)).items()}
         if recorder:
             recorder.summary(figures)
 
@@ -150,6 +162,15 @@ class Run:
             ...     ...
         """
         return (self._lifecycle or self._inside("epoch")).loop.position.epoch
+
+    @property
+    def step(self) -> int:
+        """The step in progress, or that of the latest check; after a resume, the first to train.
+
+        Example:
+            >>> rate = cosine(run.step)  # doctest: +SKIP
+        """
+        return (self._lifecycle or self._inside("step")).loop.axis.step or 0
 
     @property
     def result(self) -> Result:
@@ -220,16 +241,14 @@ class Run:
             return self._lifecycle
         raise TrackstopError(f"Use run.{method} inside `with ts.track(...) as run:`.{hint}")
 
-    def _check(self, metrics: Metrics, outside_events: Sequence[Event] = ()) -> Decision:
-        lifecycle, weighted = self._inside("check"), {}
-        for key, value in metrics.items():
-            if isinstance(value, Weighted):
-                weighted[key] = float(scalar(key, value.value)), value.weight
-            else:
-                weighted[key] = float(scalar(key, value)), 1.0
+    def _check(
+        self, metrics: Mapping[str, object], step: int | None, outside_events: Sequence[Event] = ()
+    ) -> Decision:
+        lifecycle = self._inside("check")
+        weighted = weighted_numbers(metrics, self._training.controllers.monitor)
         if lifecycle.finished_before:
             return lifecycle.loop.state.decision
-        return lifecycle.loop.check(weighted, outside_events)
+        return lifecycle.loop.check(weighted, step, outside_events)
 
     def _check_classic(
         self, loss: float, judge: Callable[[dict[str, Any]], Sequence[Event]]
@@ -239,7 +258,7 @@ class Run:
         mode = controllers.mode
         require(mode == "min", "mode", mode, "a run that minimises its monitor")
         events = () if lifecycle.finished_before else judge(lifecycle.loop.classic_state)
-        return self._check({controllers.monitor: loss}, events)
+        return self._check({controllers.monitor: loss}, None, events)
 
     def _follow_epoch(self, epoch: int, limit: int | None) -> Decision:
         """`epochs` for the framework adapters, whose loops may have no limit or outlast a stop."""

@@ -62,6 +62,11 @@ class TrainingOptions:
             require(isinstance(each, Optimizer), "optimizer", each, "a torch optimizer, or a list")
         decays: list[Decay] = as_list(decay)
         self.decay = [_as_controller(each) for each in decays]
+        self._stepped_each_epoch_by_default = [
+            made.scheduler
+            for given, made in zip(decays, self.decay, strict=True)
+            if made is not given and isinstance(made, Schedule) and made.every == "epoch"
+        ]
         rules: list[StopRule] = as_list(stop)
         for rule in rules:
             require(not isinstance(rule, _DECAYS), "stop", rule, "this as decay=")
@@ -92,6 +97,14 @@ class TrainingOptions:
             raise ValueError(
                 f"The optimizer trains {lost} tensors that are not in the model, so a resume "
                 "would lose them. Pass the modules that hold them in state=."
+            )
+
+    def require_fit_for_steps(self) -> None:
+        """A scheduler's settings do not show whether they count steps or checks."""
+        for scheduler in self._stepped_each_epoch_by_default:
+            raise ValueError(
+                f"run.steps has no epochs after which to step the {type(scheduler).__name__} in "
+                "decay=. Pass ts.Schedule(scheduler, every='step'), or every='check'."
             )
 
     def warn_of_unsaved(self, unmanaged: Sequence[object]) -> None:

@@ -4,6 +4,7 @@ import shutil
 import time
 
 from trackstop.checkpoints.files import Checkpoint
+from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import TrackstopError
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.records import Address
@@ -44,7 +45,7 @@ class ShipperClient:
             self._sent.append(processes.send(self._own))
         self._sent += send_leftovers(self._folder.path.parent, self._uri, self._timeout)
 
-    def new_siblings(self) -> dict[str, list[float]]:
+    def new_siblings(self) -> dict[str, SiblingCurve]:
         """The curves of comparable runs that have arrived since the last call, by run id."""
         return processes.take_siblings(self._own) if self._own.siblings else {}
 

@@ -10,6 +10,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from trackstop.controllers.siblings import SiblingCurve
+
 Task = Literal["follow", "deliver", "fetch"]
 """Follow a run of this process to its end, deliver what another process left, or fetch the best
 weights of a delivered run back into its folder."""
@@ -80,7 +82,7 @@ class Notice(_Message, frozen=True):
 class SiblingCurves(_Message, frozen=True):
     """The curves of comparable runs that are new or changed, by run id."""
 
-    curves: dict[str, list[float]]
+    curves: dict[str, SiblingCurve]
 
 
 class Over(_Message, frozen=True):

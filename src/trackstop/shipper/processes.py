@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
+from trackstop.controllers.siblings import SiblingCurve
 from trackstop.journal.encoding import to_line
 from trackstop.journal.folder import RunFolder
 from trackstop.shipper import messages
@@ -46,7 +47,7 @@ def hurry(shipment: Shipment) -> None:
                 process.hurry(shipment)
 
 
-def take_siblings(shipment: Shipment) -> dict[str, list[float]]:
+def take_siblings(shipment: Shipment) -> dict[str, SiblingCurve]:
     """The curves that have arrived since the last call."""
     with _changed:
         arrived, shipment.siblings = shipment.siblings, {}

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+from trackstop.controllers.siblings import SiblingCurve
 from trackstop.journal.folder import RunFolder
 from trackstop.shipper import messages
 
@@ -44,7 +45,7 @@ class Shipment:
     over: bool = False
     blocked: bool = False
     problem: str | None = None
-    siblings: dict[str, list[float]] = field(default_factory=dict)
+    siblings: dict[str, SiblingCurve] = field(default_factory=dict)
     progressed: float = 0.0
     warned_of: Literal["stalled", "blocked"] | None = None
     id: int = field(default_factory=lambda: next(_ids))

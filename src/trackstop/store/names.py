@@ -26,6 +26,7 @@ RESUME_KEY = "trackstop.resume_key"
 RESUMES = "trackstop.resumes"
 CHANGED = "trackstop.changed."
 EPOCHS = "trackstop.epochs"
+STEPS = "trackstop.steps"
 REFUSED = "trackstop.refused"
 
 # Artifacts of a run.

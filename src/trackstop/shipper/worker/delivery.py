@@ -8,6 +8,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from trackstop.checkpoints.files import newest
+from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
 from trackstop.journal.receipt import Outcome, Receipt
@@ -90,7 +91,7 @@ class Delivery:
             with self._context.heartbeat.computing():
                 figure.warm_up()
 
-    def siblings(self) -> dict[str, list[float]]:
+    def siblings(self) -> dict[str, SiblingCurve]:
         """The curves of comparable runs that have changed, if a rule wants them."""
         return {} if self._start.siblings is None else self._siblings.refresh(self._run.run_id)
 

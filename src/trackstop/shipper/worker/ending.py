@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mlflow.entities import Metric
 
+from trackstop.controllers.combined import position_on_axis
 from trackstop.journal.receipt import Outcome
 from trackstop.journal.records import End, FileReady
 from trackstop.reports.figure import draw_run
@@ -31,6 +32,7 @@ _END_TAGS = (
     names.STOP_REASON,
     names.BEST_VALUE,
     names.BEST_EPOCH,
+    names.BEST_STEP,
     names.FINGERPRINT,
     names.MODEL_NAME,
     names.MODEL_VERSION,
@@ -140,7 +142,8 @@ class Ending:
         """Make the model the run's output, and give it the best check's metrics."""
         run, model, best = self._run, self._publication, self.end.best
         assert model and best
-        model.link_to_run(best.index)
+        step = position_on_axis(best.index, best.step)
+        model.link_to_run(step)
         # Sent again with a model's id, the check's own points are linked to that model.
         metrics = self._reader.best_check_metrics(best.index, model.model_id)
         if metrics is None:  # The journal with that check was delivered before a resume.
@@ -148,7 +151,7 @@ class Ending:
                 Metric(point.key, point.value, point.timestamp, point.step, model.model_id)
                 for key in best.metrics
                 for point in run.client.get_metric_history(run.run_id, names.mlflow_key(key))
-                if point.step == best.index
+                if point.step == step
             ]
         batches.send(run, metrics)
 
@@ -180,6 +183,8 @@ class Ending:
         tags = {names.STOP_REASON: end.reason}
         if end.best:
             tags |= {names.BEST_VALUE: repr(end.best.value), names.BEST_EPOCH: str(end.best.epoch)}
+            if self._reader.history.counts_steps:
+                tags[names.BEST_STEP] = str(position_on_axis(end.best.index, end.best.step))
         if end.fingerprint:
             tags[names.FINGERPRINT] = end.fingerprint
         if end.model:
@@ -211,7 +216,7 @@ class Ending:
 def _describe(monitor: str, end: End, outcome: Outcome) -> str:
     sentences = [end.message]
     if best := end.best:
-        sentences.append(f"The best {monitor} was {best.value:.6g}, at epoch {best.epoch}.")
+        sentences.append(f"The best {monitor} was {best.value:.6g}, at {best.place}.")
     if outcome.version and end.model:
         sentences.append(f"Registered as version {outcome.version} of {end.model.name}.")
     text = " ".join(filter(None, [*sentences, outcome.note]))[:3000]

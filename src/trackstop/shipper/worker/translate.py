@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from mlflow.entities import Metric, Param, RunTag
 
+from trackstop.controllers.combined import position_on_axis
 from trackstop.journal import records
 from trackstop.store import names
 
@@ -44,9 +45,9 @@ class Translator:
                 tags = {names.CHANGED + key: f"{old} -> {new}" for key, (old, new) in changes}
                 return [*self.tags({names.RESUMES: str(record.resumes), **tags})]
             case records.EpochLimit():
-                tags = {names.EPOCHS: str(record.limit)}
+                tags = {names.STEPS if record.unit == "steps" else names.EPOCHS: str(record.limit)}
                 if record.before is not None:
-                    tags[f"{names.CHANGED}epochs"] = f"{record.before} -> {record.limit}"
+                    tags[names.CHANGED + record.unit] = f"{record.before} -> {record.limit}"
                 return [*self.tags(tags)]
             case records.Summary():
                 return [
@@ -62,11 +63,14 @@ class Translator:
         own |= check.regularization
         if check.best_value is not None and check.best_epoch is not None:
             own |= {f"best_{self._monitor}": check.best_value, "best_epoch": check.best_epoch}
+            if check.step is not None:
+                own["best_step"] = check.best_step or 0  # A baseline before the loop has none.
             for key, value in check.best_metrics.items():
                 if key != self._monitor:
                     own[f"at_best/{key}"] = value
+        step = position_on_axis(check.index, check.step)
         return [
-            Metric(self._name(origin, key), float(value), check.time, check.index, model_id)
+            Metric(self._name(origin, key), float(value), check.time, step, model_id)
             for origin, values in (("trackstop", own), ("check", check.metrics))
             for key, value in values.items()
         ]

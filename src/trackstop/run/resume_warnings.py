@@ -1,0 +1,31 @@
+"""Warnings for step loops that a resume cannot bring back to where they were."""
+
+import logging
+
+from trackstop.journal.points import SeriesState
+
+_log = logging.getLogger("trackstop")
+
+_FIX = "Loop with `for step in run.steps(n)`, which goes on at the right step."
+
+
+def warn_of_own_steps() -> None:
+    """The script counts its steps itself, outside any loop of the run's."""
+    _log.warning(
+        "trackstop: resume= restores the weights, but cannot send a loop of your own to its "
+        "step. %s",
+        _FIX,
+    )
+
+
+def warn_if_restarted(before: SeriesState, now: SeriesState) -> None:
+    """Warn if a key has been logged since the resume, and has got no further than it was."""
+    for key, (next_step, count) in before.items():
+        next_step_now, count_now = now.get(key, (next_step, count))
+        if count_now > count and next_step_now <= next_step:
+            _log.warning(
+                "trackstop: this run is resumed with the weights of step %d, but %r is logged at "
+                "step %d: the loop has started again, and trains its early steps twice. %s",
+                *(next_step - 1, key, next_step_now - 1, _FIX),
+            )
+            return

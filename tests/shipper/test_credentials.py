@@ -78,6 +78,17 @@ def test_sync_does_not_send_one_stores_token_to_another(proxy, via, server, name
     assert "login was not sent" in synced.problem
 
 
+def test_sync_sends_the_login_only_once_the_user_names_the_store(proxy, via, name, monkeypatch):
+    train(name, offline=True, **via)
+    proxy.inject(faults.require_login(f"Bearer {SECRET}"))
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", SECRET)
+    (synced,) = ts.sync(via["directory"])
+    assert proxy.logins == {None}
+    assert "login was not sent" in synced.problem
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
+    assert [run.state for run in ts.sync(via["directory"])] == ["delivered"]
+
+
 def test_a_database_password_is_in_no_file_or_message(proxy, directory, name, caplog):
     pytest.importorskip("psycopg2")
     uri = with_login(proxy.url).replace("http", "postgresql+psycopg2") + "/mlflow"

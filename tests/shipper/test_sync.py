@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -140,6 +141,23 @@ def test_a_damaged_run_does_not_hold_up_the_others(via, remote, name):
     train(name, offline=True, **via)
     assert "is damaged" in cli(via["directory"], code=1)
     assert_whole(remote, name)
+
+
+@pytest.mark.parametrize("left", [b"", b"\0" * 500], ids=["empty", "zeroed"])
+def test_a_run_whose_journal_was_lost_is_pending_and_keeps_its_weights(directory, name, left):
+    result = train(name, offline=True, directory=directory)
+    folder_in(directory).journal.write_bytes(left)
+    (synced,) = ts.sync(directory)
+    assert synced.state == "pending"
+    assert result.checkpoint in synced.problem
+    assert "is empty or has lost its start" in cli(directory, code=1)
+    assert Path(result.checkpoint).is_file()
+
+
+def test_a_run_that_recorded_nothing_is_not_pending(directory):
+    (directory / "run").mkdir(parents=True)
+    (directory / "run" / "journal.jsonl").touch()
+    assert ts.sync(directory) == []
 
 
 def sync_process(*arguments):

@@ -3,12 +3,23 @@
 import argparse
 import dataclasses
 import re
+import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from trackstop.errors import require
-from trackstop.store.masking import MASK, is_secret, mask_text
+from trackstop.store.masking import (
+    MASK,
+    is_distinctive,
+    is_secret,
+    mask_command,
+    mask_known,
+    mask_text,
+)
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # Settings that only decide when training ends, so a resume may change them.
@@ -16,6 +27,19 @@ _LIMIT = re.compile(
     r"^stop\b|^register\b|patience$"
     r"|(^|\.)((n|num|max|total)_?)?(train_)?epochs?$|(^|\.)(max_steps|time_limit)$"
 )
+_STEP_LIMIT = re.compile(
+    r"(^|\.)(((n|num|max|total)[_-]?){0,2}(train(ing)?[_-]?)?(steps|iters|iterations|updates)"
+    r"|(n|num|max|total)_?(iter|iteration|step|update)|total_timesteps)$"
+)
+# Sections of a config whose steps are not those of training, as in `warmup.steps`.
+_OTHER_STEPS = re.compile(
+    r"(^|[._])(warmup|decay|sched|optimizer|eval|val|log|sav|accum|sampl|diffusion|model)\w*\."
+)
+# What masking has taken out of a stored value: a secret, or the start of a URI up to an @.
+_GAP = re.compile(r"(\*\*\*|://)")
+_GAP_CONTENTS = {MASK: r"""(?:'[^']*'|"[^"]*"|\S*?)""", "://": r"://(?:.*?@)??"}
+# How far the attributes of an object are searched for secrets. It may hold a whole data set.
+_DEEPEST, _MOST_OBJECTS = 6, 10_000
 
 
 def flatten(option: str, given: object) -> dict[str, str]:
@@ -25,30 +49,117 @@ def flatten(option: str, given: object) -> dict[str, str]:
     {'net.hidden': '256', 'hf_token': '***', 'max_tokens': '9'}
     """
     fields = {} if given is None else _fields(given)
+    if fields is None and not (callable(given) or isinstance(given, Iterable)):
+        fields = {name: item for name, item in _attributes(given).items() if name[0] != "_"} or None
     require(fields is not None, option, type(given), "a mapping, a dataclass or a namespace")
+    secrets = _secrets_in(fields)
     flat: dict[str, str] = {}
-    for key, value in _leaves(fields or {}, ""):
+    for name, value in _leaves(fields or {}, ""):
+        key = mask_text(name)
         while key in flat:  # {"a.b": 1} beside {"a": {"b": 2}}
             key += "_"
-        text = _ADDRESS.sub("", str(_masked(key, value)))
-        flat[key] = mask_text(text)
+        text = _ADDRESS.sub("", str(_masked(name, value)))
+        flat[key] = mask_text(mask_known(text, secrets))
     return flat
 
 
 def differences(
     old: Mapping[str, str], new: Mapping[str, str]
 ) -> dict[str, tuple[str | None, str | None]]:
-    """Each key whose value differs, with the old and the new value."""
+    """Each key whose value differs, with the old and the new value, both masked.
+
+    An earlier release may have masked more of a stored value than this one does, or less. So
+    values count as equal if they differ only where one of them is masked.
+    """
+    old, new = flatten("params", old), flatten("params", new)
     pairs = {key: (old.get(key), new.get(key)) for key in {**old, **new}}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    return {key: pair for key, pair in pairs.items() if not _may_be_equal(*pair)}
 
 
 def is_limit(key: str) -> bool:
     """Whether a resume may change this param."""
-    return bool(_LIMIT.search(key.lower()))
+    key = key.lower()
+    return bool(_LIMIT.search(key) or (_STEP_LIMIT.search(key) and not _OTHER_STEPS.search(key)))
+
+
+def _may_be_equal(old: str | None, new: str | None) -> bool:
+    if old is None or new is None:
+        return False
+    return old in (new, MASK) or _fills_gaps(old, new) or (MASK in new and _fills_gaps(new, old))
+
+
+def _fills_gaps(masked: str, text: str) -> bool:
+    """Whether masking could have made `masked` of `text`."""
+    first, *rest = _GAP.split(masked)
+    parts = [re.escape(first)]
+    parts += [
+        _GAP_CONTENTS[gap] + re.escape(after)
+        for gap, after in zip(rest[::2], rest[1::2], strict=True)
+    ]
+    parts[-1] += r"\Z"
+    # The groups are atomic, so that a mismatch does not retry every earlier gap.
+    return bool(re.match("".join(f"(?>{part})" for part in parts), text))
+
+
+def _is_omegaconf(value: object) -> bool:
+    omegaconf = sys.modules.get("omegaconf")
+    return omegaconf is not None and bool(omegaconf.OmegaConf.is_config(value))
+
+
+def _omegaconf_items(config: Any) -> dict[Any, Any]:
+    """A config's values by key or index. One that cannot be resolved stays as it was written."""
+    omegaconf = sys.modules["omegaconf"]
+    written = omegaconf.OmegaConf.to_container(config, resolve=False) or {}
+    items = dict(written) if isinstance(written, dict) else dict(enumerate(written))
+    for key in items:
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            items[key] = config[key]
+    return items
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """What any object holds, read without running its properties."""
+    slots = [
+        name
+        for owner in type(value).__mro__
+        if "__slots__" in vars(owner)
+        for name, member in vars(owner).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+    return {name: getattr(value, name, None) for name in slots} | dict(
+        getattr(value, "__dict__", {})
+    )
+
+
+def _secrets_in(config: object) -> set[str]:
+    """The named secrets in `config`, which an interpolation or a repr may repeat without a name."""
+    secrets: set[str] = set()
+    level: list[tuple[object, object]] = [("", config)]
+    for _ in range(_DEEPEST):
+        items = islice((item for _, each in level for item in _contents(each)), _MOST_OBJECTS)
+        # A weak proxy whose object is gone raises at any touch.
+        level = [item for item in items if type(item[1]) not in weakref.ProxyTypes]
+        secrets |= {
+            value for name, value in level if isinstance(value, str) and is_secret(str(name), value)
+        }
+    return set(filter(is_distinctive, secrets))
+
+
+def _contents(value: object) -> Iterable[tuple[object, object]]:
+    if _is_omegaconf(value):
+        return _omegaconf_items(value).items()
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, str | int | float | type | types.ModuleType):
+        return ()
+    return _attributes(value).items()
 
 
 def _fields(value: object) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping) and _is_omegaconf(value):
+        return _omegaconf_items(value)
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -72,8 +183,6 @@ def _leaves(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, objec
 
 
 def _masked(key: str, value: object) -> object:
-    if value is None or isinstance(value, bool):
-        return value
     if is_secret(key, value):
         return MASK
     if inner := _fields(value):
@@ -81,6 +190,11 @@ def _masked(key: str, value: object) -> object:
     if isinstance(value, set | frozenset):  # Their order changes from process to process.
         return sorted(value, key=repr)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
-        items = [_masked("", item) for item in value]
+        given = _omegaconf_items(value).values() if _is_omegaconf(value) else value
+        items: list[Any] = [_masked(key, item) for item in given]
+        if all(type(item) is str for item in items):
+            items = mask_command(items)
         return tuple(items) if isinstance(value, tuple) else items
+    if type(value) is str:  # In a list's repr, its line breaks and quotes would be escaped.
+        return mask_text(value)
     return value

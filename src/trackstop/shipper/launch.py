@@ -13,7 +13,9 @@ _PROGRAM = (
     "from trackstop.shipper.worker.main import main; main()"
 )
 _PER_RUN = re.compile(r"_?MLFLOW_(TRACKING_URI|EXPERIMENT_(NAME|ID)|RUN_ID|ACTIVE_MODEL_ID)")
-_LOGIN = re.compile(r"MLFLOW_TRACKING_(USERNAME|PASSWORD|TOKEN)")
+_LOGIN = re.compile(
+    r"MLFLOW_TRACKING_(USERNAME|PASSWORD|TOKEN|AUTH|AWS_SIGV4|CLIENT_CERT_PATH)|PGPASSWORD|MYSQL_PWD"
+)
 _CONNECTION = re.compile(r"(?i)(MLFLOW|AWS|AZURE|GOOGLE|DATABRICKS|PG|SSL).*|.*_(PROXY|CA_BUNDLE)")
 
 
@@ -60,5 +62,5 @@ class Launch:
 
 
 def has_login() -> bool:
-    """Whether the environment holds a login for an MLflow server."""
+    """Whether the environment holds a login for an MLflow server or its database."""
     return any(map(_LOGIN.fullmatch, os.environ))

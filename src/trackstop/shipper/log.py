@@ -6,7 +6,6 @@ from datetime import datetime
 from pathlib import Path
 
 from trackstop.store.failures import scrub
-from trackstop.store.masking import mask_text
 
 _LARGEST_BYTES = 1_000_000
 _ERROR = "ERROR"
@@ -48,4 +47,4 @@ class ShipperLog:
             if self.path.exists() and self.path.stat().st_size > _LARGEST_BYTES:
                 self.path.write_bytes(self.path.read_bytes()[-_LARGEST_BYTES // 2 :])
             with self.path.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"{time} {level} {mask_text(scrub(text, self.uri)).rstrip()}\n")
+                file.write(f"{time} {level} {scrub(text, self.uri).rstrip()}\n")

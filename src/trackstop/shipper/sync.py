@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from trackstop.checkpoints.files import newest
 from trackstop.errors import TrackstopError, require_number
+from trackstop.journal.file import read_records
 from trackstop.journal.folder import RunFolder, folders_with_journals, resolve_directory
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Start
 from trackstop.shipper import processes
 from trackstop.shipper.launch import has_login
 from trackstop.shipper.shipment import Shipment
-from trackstop.store.uris import configured_uri, redact, resolve_uri, sqlite_file, with_credentials
+from trackstop.store.uris import redact, resolve_uri, sqlite_file, with_credentials
 from trackstop.system.shell import shell_command
 
 State = Literal["pending", "running", "delivered"]
@@ -62,7 +64,8 @@ def sync(
     Args:
         directory: A folder of runs, or the folder of one run.
         tracking_uri: Where to deliver. By default each run goes to the store that it was bound
-            for, and an offline run that named none to the one that MLflow would use now.
+            for, and an offline run that named none to the one that MLflow would use now. The
+            environment's login goes only to a store that is named here or configured for MLflow.
         dry_run: Only list what is pending.
         timeout: Seconds without progress after which to give up.
 
@@ -123,16 +126,38 @@ def _find_pending(directory: Path) -> tuple[list[_PendingRun], list[Synced]]:
             if folder.is_pending() and (start := folder.start()):
                 store = folder.address().tracking_uri or start.tracking_uri
                 pending.append(_PendingRun(folder, start, store))
+            elif problem := _lost_journal(folder):
+                unreadable.append(Synced(str(folder.path), problem=problem))
         except (TrackstopError, OSError) as error:
             unreadable.append(Synced(str(folder.path), problem=str(error)))
     return sorted(pending, key=lambda run: run.start.time), unreadable
+
+
+def _lost_journal(folder: RunFolder) -> str | None:
+    """The problem of a run that has left files, but no start record by which to deliver them."""
+    if folder.start() or folder.delivered_history():
+        return None
+    best = newest(folder.path, "best")
+    if not (best or newest(folder.path, "state") or any(read_records(folder.journal))):
+        return None  # It ended before it had recorded anything.
+    with suppress(OSError):  # A copy that is read-only cannot be locked.
+        if folder.is_training():
+            return None
+    problem = (
+        f"Its journal, {folder.journal}, is empty or has lost its start, as after a power cut, "
+        "so the run cannot be delivered."
+    )
+    if best:
+        problem += f" Its best weights are in {best.files()[0]}, which ts.load_weights reads."
+    return f"{problem} Restore the journal from a copy, or delete the folder to give the run up."
 
 
 def _shipment(run: _PendingRun, chosen: str | os.PathLike[str] | None, timeout: float) -> Shipment:
     uri = resolve_uri(chosen) if chosen else with_credentials(run.store)
     shipment = Shipment(run.folder, uri, timeout, "deliver", quiet=True)
     if not chosen:
-        shipment.anonymous = configured_uri() not in (None, uri) and has_login()
+        # Anyone may have written the folder, so the store that it names gets no login.
+        shipment.anonymous = uri != resolve_uri() and has_login()
         if (file := sqlite_file(uri)) and uri != resolve_uri() and not file.parent.is_dir():
             shipment.blocked = True
             shipment.problem = (
@@ -156,8 +181,8 @@ def _deliver(shipments: list[Shipment]) -> None:
             shipment.problem = shipment.problem or f"No progress for {shipment.timeout:g} s."
             if shipment.anonymous and shipment.blocked:
                 shipment.problem += (
-                    " The environment's login was not sent, because MLFLOW_TRACKING_URI names "
-                    "another store: name this one there, or with --tracking-uri."
+                    " The environment's login was not sent, because only the run's folder names "
+                    "this store: name it in MLFLOW_TRACKING_URI, or with --tracking-uri."
                 )
 
 

@@ -1,10 +1,10 @@
 """What a failed request means: try again, set the record aside, or tell the user."""
 
-import os
 import re
 from urllib.parse import unquote
 
 from trackstop.errors import TrackstopError
+from trackstop.store.masking import environment_secrets, mask_known, mask_text
 from trackstop.store.uris import redact
 
 _DENIED_CODES = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED", 401, 403)
@@ -21,9 +21,6 @@ _STORAGE_DENIAL = re.compile(
 # MLflow answers BAD_REQUEST for any fault of its database, such as a full pool or a failover.
 # Only SQLAlchemy's DataError, whose code is 9h9h, is the fault of what was sent.
 _DATABASE_FAULT = re.compile(r"sqlalche\.me/e/\w+/(?!9h9h)")
-# A server may echo the request, and a login is encoded there. A plain word is no login.
-_AUTHORIZATION = re.compile(r"\b(Bearer|Basic) (?![a-z]+\.?(?:[\s,:;]|$))[\w.~+/=-]+")
-_SECRET_VARIABLE = re.compile(r"(?i)PASSWORD|TOKEN|SECRET|ACCESS_KEY|CONNECTION_STRING")
 
 
 def code(error: BaseException) -> str | int | None:
@@ -58,7 +55,7 @@ def diagnose(error: BaseException, uri: str) -> tuple[bool, str]:
 def _advice(error: BaseException, uri: str) -> str | None:
     where, gist, text = redact(uri), brief(error, uri), str(error)
     if isinstance(error, TrackstopError):
-        return redact(text)
+        return mask_text(text)
     if isinstance(error, ModuleNotFoundError):
         return f"Delivery needs a package that is not installed ({gist}): install it."
     if isinstance(error, PermissionError):
@@ -101,12 +98,9 @@ def brief(error: BaseException, uri: str = "") -> str:
 
 
 def scrub(text: str, uri: str) -> str:
-    """Remove the credentials of `uri` and of the environment from `text`."""
-    secrets = [value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    """Mask the secrets in `text`, and the passwords in use even where they are plain words."""
+    secrets = environment_secrets()
     if match := re.search(r"://[^/:@]*:(.*)@", uri):
         secrets += [match[1], unquote(match[1])]
-    text = _AUTHORIZATION.sub(r"\1 ***", redact(text))
-    for secret in secrets:
-        if len(secret) > 5:  # Shorter values are switches such as "false".
-            text = text.replace(secret, "***")
-    return text
+    # Shorter ones are parts of too many words. The URIs go first, while they can be recognised.
+    return mask_text(mask_known(redact(text), (each for each in secrets if len(each) > 5)))

@@ -3,15 +3,31 @@
 import os
 import re
 import sys
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 _SQLITE = "sqlite:///"
-# A password may hold anything, even a space; digits alone before one are a port.
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:\[]*:(?:\S*|(?!\d+\b)[^\n@]*)|[^\s/]*)@")
+# The end of the text before a "://".
+_DATABASE_SCHEME = re.compile(
+    r"(?i)(postgres|mysql|mariadb|mssql|oracle|mongodb|redis|amqp)[\w+]*$"
+)
+# In these, a name before the @ is a container, an image or a public account such as `git`.
+_NAMING_SCHEME = re.compile(r"(?i)\b(abfss?|wasbs?|ssh|sftp|docker|oci|hf|s3|gs|file|models)$")
+# The start of the text after a "://". What follows a host and its port is no login.
+_HOST = re.compile(r"""([\w.-]*|\[[\w:.%]+\])(:\d+|:\$?\{\w+\})?(?=[/\s'"]|\?\w+=|$)|[A-Z]:[/\\]""")
+_AT = r"@(?!sha\d+:)"  # Not that of an image's digest.
+_LOGIN = re.compile(rf"[^\s/]*{_AT}")
+# A database's password is often not escaped: it runs to the last @ before the query.
+_DATABASE_LOGIN = re.compile(r"""[^\s/:]*+:(?:(?!\?\w+=|['"],)\S)*@""")
+_LOGIN_WITH_SPACE_OR_SLASH = re.compile(rf"""[^\s/:]*+:(?!\d+\b)[^\n@'"]{{1,200}}{_AT}""")
+# Logins and signatures in a query. An error often quotes one without its scheme and host.
 _QUERY_SECRET = re.compile(
-    r"(?i)([?&;][\w.-]*"
-    r"(?:password|passwd|pwd|token|secret|sig|signature|key|credential|odbc_connect)=)[^&;\s]*"
+    r"""(?ix)(?P<label>
+        [?&;][\w.-]{0,40}(password|passwd|pwd|secret|signature|credential|odbc_connect)=
+      | [?&;][\w.-]{0,40}(api|access|auth|security|session|private|secret|account)[_-]?(key|token)=
+      | [?&;](sig|token)= | [?&]key=
+    )(\{[^{}]*\}|[^&;\s'"](?:(?!['"][,)\]}]|['"](?:\s|$))[^&;\s])*)"""
 )
 
 
@@ -71,5 +87,19 @@ def redact(text: str) -> str:
 
     >>> redact("postgresql://ann:p%40ss@db/mlflow?sslpassword=x")
     'postgresql://db/mlflow?sslpassword=***'
+    >>> redact("http://lake:8000/sets/imagenet@v2")
+    'http://lake:8000/sets/imagenet@v2'
     """
-    return _QUERY_SECRET.sub(r"\1***", _USER_INFO.sub("", text))
+    pieces = text.split("://")
+    rests = [rest[_login_length(before[-40:], rest) :] for before, rest in pairwise(pieces)]
+    return _QUERY_SECRET.sub(r"\g<label>***", "://".join([pieces[0], *rests]))
+
+
+def _login_length(scheme: str, rest: str) -> int:
+    """How much of the text after "://" is a login, with its @."""
+    login = _DATABASE_LOGIN.match(rest) if _DATABASE_SCHEME.search(scheme) else None
+    if login is None and not _HOST.match(rest):
+        login = _LOGIN.match(rest) or _LOGIN_WITH_SPACE_OR_SLASH.match(rest)
+    if login is None or (":" not in login[0] and _NAMING_SCHEME.search(scheme)):
+        return 0
+    return login.end()

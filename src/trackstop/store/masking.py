@@ -19,7 +19,7 @@ MASK = "***"
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _LONGEST_NAME = 200
 _PASSWORD_NAME = re.compile(
-    r"(password|passwd|passphrase|passcode)s?$|\b(pwd|pw)$"
+    r"(password|passwd|passphrase|passcode)s?$|\b(pwd|pw)$|^pass$"
     r"|\b(db|database|user|admin|root|smtp|mail|ftp|proxy|redis|mysql|pg|postgres|mongo) ?pass$"
 )
 _SECRET_WORD = re.compile(
@@ -125,6 +125,8 @@ _PAIR_LABEL = re.compile(rf"""(?:\(|\[\[|\], ?\[)b?['"]{_NAME}['"], ?(?=b?['"][^
 _XML_LABEL = re.compile(r"<(?P<name>[\w.-]++)>(?=[^<]*+</(?P=name)>)")
 # `name: ` inside a line, where it may be part of a sentence.
 _COLON_LABEL = re.compile(rf"{_NAME_START}{_NAME}(?: provided)?: ++")
+# Without the space, only for names that no image tag or resource name has.
+_TIGHT_COLON_LABEL = re.compile(r"(?i)(?<![/:])(?P<name>password|passwd|api[_-]?key):(?=\w)")
 # "with password hunter2": only a word with a digit is taken for the value.
 _PHRASE_LABEL = re.compile(
     r"(?i)\b(?P<name>password|(?:api|access|secret)[ _]key|(?:token|secret)(?= (?:is )?\S{12}))"
@@ -195,7 +197,7 @@ def mask_text(text: str) -> str:
     text = _mask_blocks(text)
     text = _mask_named(text, _LINE_LABEL, _REST_OF_LINE)
     text = _mask_named(text, _XML_LABEL, _ELEMENT_TEXT)
-    for label in (_ASSIGNMENT_LABEL, _FLAG_LABEL, _VARIABLE_LABEL):
+    for label in (_ASSIGNMENT_LABEL, _FLAG_LABEL, _VARIABLE_LABEL, _TIGHT_COLON_LABEL):
         text = _mask_named(text, label, _WORD)
     for label in (_PAIR_LABEL, _COLON_LABEL, _PHRASE_LABEL):
         text = _mask_named(text, label, _WORD, _is_secret_among_words)
@@ -259,6 +261,9 @@ def _kind(name: str) -> _Kind | None:
 
 
 def _is_secret_value(name: str, value: re.Match[str]) -> bool:
+    follows_colon = value.string.endswith((":", ": "), 0, value.start())
+    if follows_colon and name.lower() == "token" and _PLAIN_WORD.fullmatch(value["text"]):
+        return False  # "Token: cat", in a prompt or a row of data.
     return is_secret(name, value["text"])
 
 

@@ -112,5 +112,5 @@ def test_a_later_format_is_refused_and_left_alone(sample):
 
 
 if __name__ == "__main__":
-    sys.argv[0] = "train.py"
-    store_sample(sys.argv[1])
+    destination, sys.argv = sys.argv[1], ["train.py"]
+    store_sample(destination)

@@ -8,8 +8,10 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from sqlalchemy import Engine
 
+_FLUENT = "mlflow.tracking.fluent"
 _DB_UTILS = "mlflow.store.db.utils"
 _SQL_STORE = "mlflow.store.tracking.sqlalchemy_store"
 _EXAMPLE_FILE, _SERVING_FILE = "input_example.json", "serving_input_example.json"
@@ -47,11 +50,68 @@ class SqlStore:
     open: Callable[[str, str], Any]
 
 
+@dataclass(frozen=True)
+class FluentCalls:
+    """Where functions such as `mlflow.log_metric` get their run and their client.
+
+    Attributes:
+        active_run: `mlflow.active_run`.
+        run_to_log_to: The active run, or else a new one. A stand-in gets its caller's name.
+        client: `MlflowClient`.
+    """
+
+    active_run: Callable[[], Any]
+    run_to_log_to: Callable[..., Any]
+    client: Callable[..., Any]
+
+
+def fluent_calls() -> FluentCalls | None:
+    """MLflow's own; None if this release has them elsewhere."""
+    found = _find_all(
+        "MLflow's own calls in the block open a run of their own",
+        f"{_FLUENT}.active_run",
+        f"{_FLUENT}._get_or_start_run",
+        f"{_FLUENT}.MlflowClient",
+    )
+    return FluentCalls(*found) if found else None
+
+
+@contextmanager
+def replaced_fluent_calls(
+    stand_ins: FluentCalls, before_logging_a_model: Callable[[], None]
+) -> Iterator[None]:
+    """Have MLflow's functions use stand-ins, under whatever name a script has imported them."""
+    mlflow, fluent = sys.modules["mlflow"], sys.modules[_FLUENT]
+    model_class = importlib.import_module("mlflow.models").Model
+    log_model = vars(model_class)["log"].__func__
+
+    def run_to_log_to() -> Any:
+        # Only the caller's name tells a function that logs from one that needs the run's true id.
+        return stand_ins.run_to_log_to(sys._getframe(1).f_code.co_name)
+
+    @wraps(log_model)
+    def log_model_once_ready(*args: object, **kwargs: object) -> Any:
+        before_logging_a_model()  # It makes its client before it asks for the active run.
+        return log_model(*args, **kwargs)
+
+    with ExitStack() as undo:
+        for owner, name, replacement in (
+            (mlflow, "active_run", stand_ins.active_run),
+            (fluent, "active_run", stand_ins.active_run),
+            (fluent, "_get_or_start_run", run_to_log_to),
+            (fluent, "MlflowClient", stand_ins.client),
+            (model_class, "log", classmethod(log_model_once_ready)),
+        ):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, replacement)
+        yield
+
+
 def active_experiment_id() -> str | None:
     """The experiment that the script chose with `mlflow.set_experiment`, without a request."""
     if "mlflow" not in sys.modules:
         return None
-    fluent = sys.modules.get("mlflow.tracking.fluent")
+    fluent = sys.modules.get(_FLUENT)
     # `set_experiment` also sets this variable, though a script may have inherited it instead.
     return getattr(fluent, "_active_experiment_id", os.environ.get("MLFLOW_EXPERIMENT_ID") or None)
 

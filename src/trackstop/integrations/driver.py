@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 
@@ -17,6 +17,9 @@ from trackstop.run.params import flatten
 from trackstop.run.run import Run
 from trackstop.run.track import track
 from trackstop.store.uris import resolve_uri
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 # These are checked against the model, the optimizer and the params, which arrive with training.
 _CHECKED_AT_START = ("stop", "decay", "regularize")
@@ -31,6 +34,7 @@ class Driver:
         loaded: The `state` out of the checkpoint that training is about to resume from.
         watched: The metrics that the run judges, the monitor first.
         validation: During a validation, its metrics so far.
+        last_run: The run of the latest training, once it is over.
         last_result: The result of the latest training, once it is over.
     """
 
@@ -43,10 +47,25 @@ class Driver:
         self.loaded: Mapping[str, Any] | None = None
         self.watched: list[str] = []
         self.validation: dict[str, SupportsFloat] | None = None
+        self.last_run: Run | None = None
         self.last_result: Result | None = None
         self._resume = resume
         self._state_between_runs: dict[str, Any] = {}
         self._logger_run: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A framework may pickle its callbacks for new processes, where an old run is of no use."""
+        return vars(self) | {"last_run": None}
+
+    @property
+    def latest_run(self) -> Run:
+        """The run in progress, or that of the latest training."""
+        if (run := self.run or self.last_run) is None:
+            raise TrackstopError(
+                "The callback's run is there from the start of training, in the processes that "
+                "train. Before that, pass params= and tags= to the callback."
+            )
+        return run
 
     @property
     def result(self) -> Result:
@@ -65,10 +84,16 @@ class Driver:
             return False
         return given is None or resolve_uri(given) == resolve_uri(uri)
 
+    def allows_experiment(self, client: "MlflowClient", run_id: str) -> bool:
+        """Whether the options allow using a logger's run, as far as its experiment goes."""
+        if (wanted := self.options.get("experiment")) is None:
+            return True
+        return bool(client.get_experiment(client.get_run(run_id).info.experiment_id).name == wanted)
+
     def load(self, state: Mapping[str, Any] | None) -> None:
         """Prepare for a training, which resumes if `state` is given."""
         self.loaded = state if self._resume else None
-        self.last_result = None
+        self.last_run = self.last_result = None
         self._state_between_runs = dict(self.loaded or {})
 
     def state(self) -> dict[str, Any]:
@@ -107,7 +132,7 @@ class Driver:
             run.load_state_dict(self.loaded["run"])
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            self.run = run.__enter__()
+            self.run = run._enter(has_block=False)
         except TrackstopError as error:
             if self.loaded:
                 error.add_note("To start a new run from this checkpoint, pass resume=False.")
@@ -134,6 +159,11 @@ class Driver:
             unwatched = {key: value for key, value in numbers.items() if key not in self.watched}
             self.run.log(unwatched, step=step)
 
+    def record_afterwards(self, metrics: Mapping[str, object]) -> None:
+        """Add the figures of a test that follows the training to its run."""
+        if self.last_run and (numbers := numeric(metrics)):
+            self.last_run.summary(numbers)
+
     def begin_validation(self) -> None:
         """Collect what is recorded from now on, instead of logging it."""
         self.validation = {}
@@ -157,7 +187,7 @@ class Driver:
         try:
             run.__exit__(type(error) if error else None, error, None)
         finally:
-            self.last_result = run.result
+            self.last_run, self.last_result = run, run.result
 
 
 def _validate(options: Mapping[str, Any]) -> None:

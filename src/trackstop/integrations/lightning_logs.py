@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger
 from trackstop.compat.lightning import metric_prefix, switch_run
 from trackstop.integrations import logger_runs
 from trackstop.integrations.driver import Driver, overridden
+from trackstop.run.mlflow_calls.routing import scripts_active_run
 from trackstop.run.params import flatten
 from trackstop.store import names
 from trackstop.store.names import LONGEST_VALUE
@@ -59,8 +60,10 @@ class SharedLogger:
         if not trainer.is_global_zero:
             return None
         for logger in trainer.loggers:
-            if isinstance(logger, MLFlowLogger) and driver.may_share(
-                logger.experiment.tracking_uri
+            if (
+                isinstance(logger, MLFlowLogger)
+                and driver.may_share(logger.experiment.tracking_uri)
+                and driver.allows_experiment(logger.experiment, str(logger.run_id))
             ):
                 return cls(logger, driver, stage, undo)
         return None
@@ -71,12 +74,10 @@ class SharedLogger:
 
     def return_to(self, earlier: str | None) -> None:
         """Point the logger, which has opened a run before the checkpoint was read, at its run."""
-        import mlflow
-
         opened = str(self._logger.run_id)
         can_return = earlier and logger_runs.can_return(self._client, opened, earlier)
         if earlier and can_return and switch_run(self._logger, earlier):
-            active = mlflow.active_run()
+            active = scripts_active_run()
             if active is None or active.info.run_id != opened:
                 logger_runs.discard(self._client, opened, has_default_params=False)
         self._client.update_run(self._logger.run_id, status="RUNNING")

@@ -35,6 +35,7 @@ class CallbackOptions(TypedDict, total=False):
     directory: str | os.PathLike[str] | None
     timeout: float
     strict: bool | None
+    system_metrics: bool | None
     listeners: Listener | Sequence[Listener]
     progress: bool | None
     distributed: bool

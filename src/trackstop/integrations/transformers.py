@@ -12,6 +12,7 @@ from trackstop.events import Result
 from trackstop.integrations.driver import Driver, numeric, overridden
 from trackstop.integrations.extras import needs
 from trackstop.integrations.options import CallbackOptions
+from trackstop.run.run import Run
 from trackstop.run.signals import Terminated
 
 with needs("transformers"):
@@ -21,7 +22,7 @@ with needs("transformers"):
     from transformers import TrainingArguments as Arguments
 
     from trackstop.compat.transformers import calling_trainer, loop_methods
-    from trackstop.integrations.transformers_logs import SharedLogger
+    from trackstop.integrations.transformers_logs import SharedLogger, outside_training
     from trackstop.integrations.transformers_schedule import with_trainers_schedule
 
 # The callback's entry in a checkpoint. It is not an ExportableState, which the Trainer loads only
@@ -79,6 +80,11 @@ class TrackstopCallback(TrainerCallback):
         self._unchecked: dict[str, SupportsFloat] = {}  # Only while the loop is not wrapped.
 
     @property
+    def run(self) -> Run:
+        """The run in progress or of the latest `train`, to log figures and the like to."""
+        return self._driver.latest_run
+
+    @property
     def result(self) -> Result:
         """What happened in the latest `train`, also if it raised."""
         return self._driver.result
@@ -115,8 +121,18 @@ class TrackstopCallback(TrainerCallback):
             self._begin_epoch(self._next_epoch, state, control)
 
     def on_log(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
-        """Record what the Trainer logs, at its step."""
-        self._driver.record(objects["logs"], state.global_step)
+        """Record what the Trainer logs: at its step, or after training as final figures."""
+        if self._driver.run:
+            self._driver.record(objects["logs"], state.global_step)
+        else:
+            self._driver.record_afterwards(outside_training(objects["logs"]))
+
+    def on_predict(
+        self, args: Arguments, state: State, control: Control, metrics: Any, **_: object
+    ) -> None:
+        """Record the metrics of a `predict` after training, which the Trainer does not log."""
+        if not self._driver.run:
+            self._driver.record_afterwards(outside_training(metrics or {}))
 
     def on_evaluate(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
         """Where the loop could not be wrapped: check once each monitored metric has come in."""

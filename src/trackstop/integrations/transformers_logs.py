@@ -1,6 +1,5 @@
 """The Trainer's own MLflow callback, when its run is trackstop's too."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers.integrations.integration_utils import MLflowCallback
 from trackstop.compat.transformers import take_over_ending
 from trackstop.integrations import logger_runs
 from trackstop.integrations.driver import Driver, numeric
-from trackstop.store import names
+from trackstop.run.mlflow_calls.routing import scripts_active_run
 from trackstop.store.uris import resolve_uri
 
 
@@ -23,7 +22,7 @@ class SharedLogger:
 
     def __init__(self, logger: MLflowCallback, driver: Driver) -> None:
         self._logger, self.driver = logger, driver
-        self._must_end_run = False
+        self._must_end_run, self._is_shared = False, True
         self._original_on_log: Callable[..., None] = logger.on_log
         logger.on_log = self._on_log  # type: ignore[method-assign, assignment]
 
@@ -44,17 +43,20 @@ class SharedLogger:
         """Go back to a checkpoint's run, and return the id of the run to share, if any."""
         import mlflow  # Here and below, because training without the logger never needs it.
 
-        active = mlflow.active_run()
+        active = scripts_active_run()
         if active is None:  # The logger opens one only for the first training.
             return None
         opened: str = active.info.run_id
-        self._must_end_run = take_over_ending(self._logger)
         client, earlier = mlflow.MlflowClient(), self.driver.checkpoint_logger_run
+        self._is_shared = self.driver.allows_experiment(client, opened)
+        if not self._is_shared:
+            return None
+        self._must_end_run = take_over_ending(self._logger)
         if not (self._must_end_run and earlier and logger_runs.can_return(client, opened, earlier)):
             return opened
         mlflow.end_run()
         logger_runs.discard(client, opened, has_default_params=True)
-        mlflow.start_run(earlier, nested=mlflow.active_run() is not None)
+        mlflow.start_run(earlier, nested=scripts_active_run() is not None)
         return earlier
 
     def end(self) -> None:
@@ -74,23 +76,19 @@ class SharedLogger:
         logs: Mapping[str, object],
         **objects: Any,
     ) -> None:
-        """Outside training, log evaluations under other names than the checks."""
-        import mlflow
-        from mlflow.entities import Metric
-
-        if self.driver.run:
+        """Leave the shared run to trackstop, during the training and after it."""
+        if not self._is_shared:
+            self._original_on_log(args, state, control, logs, **objects)
             return
-        metrics = {
-            f"evaluate/{key}" if key.startswith("eval_") else key: value
-            for key, value in numeric(logs).items()
-        }
-        result = self.driver.last_result
-        if result and result.run_id and mlflow.active_run() is None:
-            now = int(time.time() * 1000)
-            points = [
-                Metric(names.mlflow_key(key), float(value), now, state.global_step)
-                for key, value in metrics.items()
-            ]
-            mlflow.MlflowClient().log_batch(result.run_id, points)
-        else:
-            self._original_on_log(args, state, control, metrics, **objects)
+        active, result = scripts_active_run(), self.driver.last_result
+        is_afterwards = result and (active is None or active.info.run_id == result.run_id)
+        if not (self.driver.run or is_afterwards):
+            self._original_on_log(args, state, control, outside_training(logs), **objects)
+
+
+def outside_training(logs: Mapping[str, object]) -> dict[str, object]:
+    """The numbers of an evaluation that is no check, under other names than the checks have."""
+    return {
+        f"evaluate/{key}" if key.startswith("eval_") else key: value
+        for key, value in numeric(logs).items()
+    }

@@ -37,5 +37,13 @@ def file_record(
     return FileReady(role, folder.name, list(names), checksum(folder, names), best)
 
 
+def is_intact(folder: Path, announced: FileReady) -> bool:
+    """Whether the folder has these files, as they were announced."""
+    try:
+        return checksum(folder, announced.names) == announced.checksum
+    except FileNotFoundError:
+        return False
+
+
 def _is_draft(file: Path) -> bool:
     return file.name.startswith(".") and file.suffix == ".tmp"

@@ -26,8 +26,8 @@ class RunFolder:
     """The files of one run. Anyone may read them, and a file's owner writes or deletes it.
 
     The holder of the trainer's lock owns the journal and the files that it announces. The holder
-    of the shipper's lock owns the receipt, the log, `notes` and `mlmodel`. The system frees a
-    lock when its process dies.
+    of the shipper's lock owns the receipt, the log, `notes`, `mlmodel` and `table`. The system
+    frees a lock when its process dies.
     """
 
     path: Path
@@ -41,6 +41,11 @@ class RunFolder:
     def package(self) -> Path:
         """The packaged model."""
         return self.path / "model"
+
+    @property
+    def artifacts(self) -> Path:
+        """The copies of the files that the script has logged."""
+        return self.path / "artifacts"
 
     @property
     def receipt(self) -> Path:
@@ -66,6 +71,11 @@ class RunFolder:
     def mlmodel(self) -> Path:
         """MLflow's own files for the package, which the shipper uploads beside it."""
         return self.path / "mlmodel"
+
+    @property
+    def table(self) -> Path:
+        """The table that the shipper is uploading, with its new rows."""
+        return self.path / "table"
 
     @property
     def download(self) -> Path:
@@ -145,7 +155,7 @@ class RunFolder:
             delivered = self.delivered_history()
             if delivered and not delivered.resumable:
                 for child in self.path.iterdir():
-                    if child.is_dir() and child not in (self.notes, self.mlmodel):
+                    if child.is_dir() and child not in (self.notes, self.mlmodel, self.table):
                         shutil.rmtree(child, ignore_errors=True)
                 self.journal.unlink(missing_ok=True)
         finally:

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Self
 
+import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from trackstop.journal import records
 from trackstop.journal.file import read_records
@@ -26,7 +28,11 @@ class History(Struct):
         summary: The figures of `summary`.
         epochs: The latest limit given to `epochs` or `steps`.
         counts_steps: Whether any check had a step.
-        files: What has been announced and not removed, by path, oldest first.
+        files: What has been announced and not removed, by path, oldest first; not artifacts.
+        last_artifact: The number of the latest artifact.
+        late_params: The params of `log_params`, with their latest values.
+        late_tags: The tags of `set_tags`.
+        series: The origin, the key and the stored name of each metric, once the run is delivered.
     """
 
     start: records.Start | None = None
@@ -39,6 +45,10 @@ class History(Struct):
     epochs: int | None = None
     counts_steps: bool = False
     files: dict[str, records.FileReady] = field(default_factory=dict)
+    last_artifact: int = 0
+    late_params: dict[str, str] = field(default_factory=dict)
+    late_tags: dict[str, str] = field(default_factory=dict)
+    series: list[tuple[str, str, str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, journal: Path) -> Self:
@@ -64,6 +74,18 @@ class History(Struct):
         """Whether the check `index` has been recorded with this value of the monitor."""
         return self.checks.get(str(index)) == repr(value)
 
+    def become(self, other: "History") -> None:
+        """Take over all that another summary says."""
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(other, name))
+
+    def start_of_next_journal(self) -> records.Start:
+        """The record that lets a new journal go on from this one, which has been deleted."""
+        assert self.start
+        carried = msgspec.to_builtins(replace(self, start=None))
+        tags = self.start.tags | self.late_tags
+        return replace(self.start, format=records.FORMAT, tags=tags, carried=carried)
+
     def add(self, record: records.Record) -> None:
         """Take the next record into account."""
         match record:
@@ -75,7 +97,9 @@ class History(Struct):
                 for key, _, _, _ in record.points:
                     self.points[key] = self.points.get(key, 0) + 1
             case records.Start():
-                self.start = record
+                if record.carried:
+                    self.become(msgspec.convert(record.carried, History))
+                self.start = replace(record, carried=None)
             case records.Resume():
                 self.end, self.resumes = None, record.resumes
                 self.changed.update({key: new for key, (_, new) in record.changed.items()})
@@ -83,6 +107,13 @@ class History(Struct):
                 self.epochs = record.limit
             case records.Summary():
                 self.summary.update(record.metrics)
+            case records.Params():
+                self.late_params.update(record.params)
+                self.late_params.update({k: str(new) for k, (_, new) in record.changed.items()})
+            case records.Tags():
+                self.late_tags.update(record.tags)
+            case records.FileReady(artifact=records.Artifact(number=number)):
+                self.last_artifact = max(self.last_artifact, number)
             case records.FileReady():
                 self.files[record.path] = record
             case records.FileRemoved():

@@ -35,7 +35,10 @@ class Receipt(Struct):
         seal: The checksum of the journal just before `offset`.
         attempts: How often each thing that cannot safely be created twice has been asked for.
         uploaded: The checksum of the announced file that MLflow holds, by artifact URI.
+        last_artifact: MLflow has the artifacts up to this number, except `lost_artifacts`, whose
+            copies were damaged or gone.
         outcome: That of the latest ending that was delivered.
+        ended: The token of that ending, unless the run has been resumed since.
         history: The journal's summary up to `offset`, if the run ended there and that ending has
             been delivered, files and all.
     """
@@ -46,7 +49,10 @@ class Receipt(Struct):
     seal: int | None = None
     attempts: dict[str, int] = field(default_factory=dict)
     uploaded: dict[str, str] = field(default_factory=dict)
+    last_artifact: int = 0
+    lost_artifacts: list[int] = field(default_factory=list)
     outcome: Outcome = field(default_factory=Outcome)
+    ended: str | None = None
     history: History | None = None
 
     @classmethod
@@ -69,6 +75,10 @@ class Receipt(Struct):
         """Replace the file atomically."""
         with replacing(path) as draft:
             draft.write_bytes(to_line(self))
+
+    def has_artifact(self, number: int) -> bool:
+        """Whether MLflow has the artifact of this number."""
+        return number <= self.last_artifact and number not in self.lost_artifacts
 
     def advance_to(self, journal: Path, offset: int) -> None:
         """Note that the records before `offset` have been sent, but no ending there."""

@@ -14,7 +14,9 @@ from trackstop.errors import TrackstopError
 
 FORMAT = 2
 
-Role = Literal["best", "state", "model"]
+_LOCAL_UI = "http://127.0.0.1:5000"
+
+Role = Literal["best", "state", "model", "artifact"]
 """What an announced file is for. It decides when the file is uploaded, and where to."""
 
 Unit = Literal["epochs", "steps"]
@@ -60,6 +62,12 @@ class Address(Struct, frozen=True):
     run_id: str | None = None
     adopted: bool = False
 
+    def page(self) -> str:
+        """The run's page: on its server, or else where `trackstop ui` serves by default."""
+        uri = self.tracking_uri or ""
+        site = uri.rstrip("/") if uri.startswith(("http://", "https://")) else _LOCAL_UI
+        return f"{site}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+
 
 class _Record(Struct, tag_field="kind", kw_only=True, frozen=True):
     """`time` is MLflow's timestamp too, so a point that is sent twice is the same point."""
@@ -75,8 +83,10 @@ class Start(_Record, tag="start", kw_only=True, frozen=True):
         has_rates: Whether checks have learning rates.
         siblings: The params that siblings must share; None if no rule looks at siblings.
         host_run: The user's own run, to log to or, if `nested`, under.
+        host_is_taken: Whether an earlier training logs to that run, so that this goes under it.
         ends_host: Whether trackstop ends that run.
         continues: The MLflow run of a training that began in another folder.
+        carried: The `History` of the run's earlier journal, which was delivered and deleted.
     """
 
     format: int = FORMAT
@@ -95,8 +105,10 @@ class Start(_Record, tag="start", kw_only=True, frozen=True):
     siblings: list[str] | None = None
     host_run: str | None = None
     nested: bool = False
+    host_is_taken: bool = False
     ends_host: bool = False
     continues: Address | None = None
+    carried: dict[str, Any] | None = None
 
 
 class Resume(_Record, tag="resume", frozen=True):
@@ -159,6 +171,43 @@ class Summary(_Record, tag="summary", frozen=True):
     metrics: dict[str, float]
 
 
+class Params(_Record, tag="params", frozen=True):
+    """Params that were logged after the start, and the limits among them that a resume changed."""
+
+    params: dict[str, str]
+    changed: Changes
+
+
+class Tags(_Record, tag="tags", frozen=True):
+    """Tags that were set after the start."""
+
+    tags: dict[str, str]
+
+
+class Dataset(_Record, tag="dataset", frozen=True):
+    """An input of the run, with the fields of MLflow's dataset."""
+
+    name: str
+    digest: str
+    source_type: str
+    source: str
+    schema: str | None = None
+    profile: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+class Artifact(Struct, frozen=True):
+    """Files of the user's, whose names are their paths among the run's artifacts.
+
+    Attributes:
+        number: Higher than that of every earlier artifact of the run.
+        first_row: For rows of a table, how many of the training's rows come before them.
+    """
+
+    number: int
+    first_row: int | None = None
+
+
 class FileReady(_Record, tag="file", frozen=True):
     """A file, or several that belong together, is whole and will not change.
 
@@ -166,6 +215,7 @@ class FileReady(_Record, tag="file", frozen=True):
         path: The folder that holds the files, within the run's.
         names: The files. A copy of the folder may gain others, such as `.DS_Store`.
         best: For best weights, the check that they belong to.
+        artifact: For the role "artifact".
     """
 
     role: Role
@@ -173,6 +223,7 @@ class FileReady(_Record, tag="file", frozen=True):
     names: list[str]
     checksum: str
     best: Best | None = None
+    artifact: Artifact | None = None
 
 
 class FileRemoved(_Record, tag="removed", frozen=True):
@@ -212,4 +263,17 @@ class End(_Record, tag="end", frozen=True):
         force_setattr(self, "message", str(self.message))
 
 
-Record = Start | Resume | EpochLimit | Points | Check | Summary | FileReady | FileRemoved | End
+Record = (
+    Start
+    | Resume
+    | EpochLimit
+    | Points
+    | Check
+    | Summary
+    | Params
+    | Tags
+    | Dataset
+    | FileReady
+    | FileRemoved
+    | End
+)

@@ -13,6 +13,7 @@ from trackstop.run.conclusion import Conclusion
 from trackstop.run.opening import OpenRun
 from trackstop.run.signals import Terminated
 from trackstop.shipper.sync import sync_command
+from trackstop.store.masking import mask_text
 
 _log = logging.getLogger("trackstop")
 
@@ -56,9 +57,8 @@ def end_record(run: OpenRun, conclusion: Conclusion, fingerprint: str | None) ->
     """The record of an ending. Its best is the one on disk, whatever later checks have said."""
     weights = newest(run.folder.path, "best")
     best, stop = weights.best() if weights else None, conclusion.stop
-    return records.End(
-        stop.reason, stop.message, best, conclusion.model, conclusion.note, fingerprint
-    )
+    message, note = mask_text(str(stop.message)), conclusion.note and mask_text(conclusion.note)
+    return records.End(stop.reason, message, best, conclusion.model, note, fingerprint)
 
 
 def result_of(run: OpenRun, end: records.End) -> Result:

@@ -1,21 +1,26 @@
 """A run's life cycle on one rank: what happens when its block is entered, and when it is left."""
 
 import logging
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trackstop.checkpoints.manager import CheckpointManager
 from trackstop.errors import TrackstopError
 from trackstop.events import Finished, Result, Started, Stopped
-from trackstop.journal.records import FORMAT
+from trackstop.journal.folder import RunFolder
+from trackstop.journal.records import FORMAT, Address
 from trackstop.model.ranks import Ranks
-from trackstop.run import ending, strictness
+from trackstop.run import afterwards, ending, strictness, surroundings
 from trackstop.run.conclusion import Conclusion
 from trackstop.run.listeners import Listeners
+from trackstop.run.logbook import Logbook
 from trackstop.run.loop import Loop
 from trackstop.run.opening import OpenRun, open_run
 from trackstop.run.progress import Progress, RunState, read_progress
+from trackstop.run.recorder import Recorder
 from trackstop.run.signals import Signals
 from trackstop.run.store_options import StoreOptions
 from trackstop.run.training_options import TrainingOptions
@@ -36,6 +41,7 @@ class Lifecycle:
 
     Attributes:
         loop: Takes the checks and epochs, after `start`.
+        logbook: Takes files, params and tags.
         finished_before: Whether the resume key's run had finished, so that nothing is trained.
         result: The outcome, after `close`.
     """
@@ -56,7 +62,8 @@ class Lifecycle:
         self._restored = restored
         self._run: OpenRun | None = None  # On rank 0 only.
         self._hooks = ExitStack()
-        self._started = self._packaging_failed = False
+        self._started = self._packaging_failed = self._closed = False
+        self._after_block = threading.Lock()
         self._final_progress: Progress | None = None
         with ExitStack() as resources:
             self._ranks = Ranks(distributed)
@@ -67,9 +74,14 @@ class Lifecycle:
             self._folder, self._earlier_stop = self._ranks.from_lead(lambda: self._open(resources))
             self._resources = resources.pop_all()
         self.finished_before = self._earlier_stop is not None
+        self.logbook = Logbook(RunFolder(self._folder), self._recording, training)
 
-    def start(self) -> None:
-        """Install the hooks, restore what a resume has, and start delivery."""
+    def start(self, *, has_block: bool) -> None:
+        """Install the hooks, restore what a resume has, and start delivery.
+
+        Args:
+            has_block: False if a framework's callback opens and closes the run.
+        """
         run, training, resumable = self._run, self._training, self._store.resume is not None
         recorder, shipper = (run.recorder, run.shipper) if run else (None, None)
         checkpoints = CheckpointManager(
@@ -83,12 +95,14 @@ class Lifecycle:
             listeners=self._listeners,
             checkpoints=checkpoints,
             recorder=recorder,
+            logbook=self.logbook,
             shipper=shipper,
             resumable=resumable,
         )
         self._restore()
         if run:
             run.shipper.start(own_run=not self.finished_before or run.folder.is_pending())
+        surroundings.attach(run, self._store, self.logbook, self._hooks, has_block=has_block)
         self._started = True
         monitor, mode = training.controllers.monitor, training.controllers.mode
         epoch, step = self.loop.position.epoch, self.loop.axis.step
@@ -96,16 +110,22 @@ class Lifecycle:
 
     def state_dict(self) -> RunState:
         """The run's identity and its progress, now or as it ended."""
+        progress = self._final_progress or self.loop.progress()
         return RunState(
             format=FORMAT,
             bookmark=self._run.bookmark() if self._run else None,
-            progress=self._final_progress or self.loop.progress(),
+            progress={**progress, "tables": dict(self.logbook.table_rows)},
         )
+
+    def address(self) -> Address | None:
+        """Where the run is in MLflow, if rank 0 gets to know that in time."""
+        return self._run.shipper.address() if self._run else None
 
     def close(self, error: BaseException | None) -> None:
         """Record the ending and wait for its delivery. After an error no rank waits for others."""
         left_at = time.monotonic()
         with self._resources:
+            self._resources.callback(setattr, self, "_closed", True)
             if error is not None:
                 self._signals.ignore_dead_workers()
             try:
@@ -123,6 +143,15 @@ class Lifecycle:
             self._listeners.notify(Finished(self.result))
         if failure:
             raise failure
+
+    @contextmanager
+    def _recording(self) -> Iterator[Recorder | None]:
+        run = self._run
+        if run and run.recorder and self._closed:
+            with self._after_block, afterwards.reopened(run, self._store) as recorder:
+                yield recorder
+        else:
+            yield run.recorder if run else None
 
     def _open(self, resources: ExitStack) -> tuple[Path, Stopped | None]:
         """On rank 0. Return the run's folder, and how the run ended if it had finished before."""

@@ -21,6 +21,7 @@ from trackstop.optim.rates import Rates
 from trackstop.run import resume_warnings, settings
 from trackstop.run.best_model import BestModel
 from trackstop.run.listeners import Listeners
+from trackstop.run.logbook import Logbook
 from trackstop.run.position import Position
 from trackstop.run.progress import Progress, read_progress
 from trackstop.run.recorder import Recorder
@@ -70,6 +71,7 @@ class Loop:
     listeners: Listeners
     checkpoints: CheckpointManager
     recorder: Recorder | None
+    logbook: Logbook
     shipper: ShipperClient | None
     resumable: bool
 
@@ -177,6 +179,7 @@ class Loop:
             classic=dict(self.classic_state),
             elapsed=time.monotonic() - self._began,
             points=self.recorder.points.state_dict() if self.recorder else None,
+            tables=dict(self.logbook.table_rows),
             rates=self._rates.state_dict(),
             inputs=self.best_model.state_dict(),
         )
@@ -185,14 +188,14 @@ class Loop:
         """Go on from a checkpoint of the user's. The rules judge anew, even if they had stopped."""
         self.position.restore(progress["position"])
         self._load(progress, keep_stop=False)
-        self._continue_points()
+        self._continue_logging()
 
     def resume(self) -> None:
         """Go on from the newest resume state, if there is one."""
         self.checkpoints.find_resume_point()
         self._load_resume_state(provisional=True)
         if not self.position.is_catching_up:
-            self._continue_points()
+            self._continue_logging()
 
     def take_result_of(self, ending: Stopped) -> None:
         """The run had finished before: train nothing, and put its best weights into the model."""
@@ -361,15 +364,18 @@ class Loop:
         self.classic_state = dict(progress["classic"])
         self._began = time.monotonic() - progress["elapsed"]
         self._resumed_points = progress["points"]
+        self.logbook.table_rows.update(progress["tables"])
+        self.logbook.repeated_tables = frozenset(progress["tables"])
         self._rates.load_state_dict(progress["rates"])
         self.best_model.load_state_dict(progress["inputs"])
         self.options.regularization.set_epoch(self.position.epoch)
 
     def _stop_catching_up(self) -> None:
         self.position.stop_catching_up()
-        self._continue_points()
+        self._continue_logging()
 
-    def _continue_points(self) -> None:
-        """What the script logs from here on follows the points from before the resume."""
+    def _continue_logging(self) -> None:
+        """What the script logs from here on follows what it logged before the resume."""
+        self.logbook.repeated_tables = frozenset()
         if self.recorder and self._resumed_points:
             self.recorder.points.load_state_dict(self._resumed_points)

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -13,12 +13,15 @@ from trackstop.journal.file import JournalWriter
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
 from trackstop.run import provenance
+from trackstop.run.host import default_experiment, find_host
 from trackstop.run.params import differences, flatten, is_limit
 from trackstop.run.progress import Bookmark
 from trackstop.run.recorder import Recorder
 from trackstop.run.store_options import StoreOptions
 from trackstop.run.training_options import TrainingOptions
 from trackstop.shipper.client import ShipperClient
+from trackstop.store import names
+from trackstop.store.masking import mask_text
 from trackstop.store.uris import configured_uri, redact, resolve_uri
 
 _log = logging.getLogger("trackstop")
@@ -32,12 +35,14 @@ class OpenRun:
     """A run whose folder this process holds.
 
     Attributes:
+        uri: Its store, with the credentials.
         start: Its first record.
         history: The summary of its journal.
         recorder: None if the resume key's run had finished, so that nothing is recorded.
     """
 
     folder: RunFolder
+    uri: str = field(repr=False)
     start: records.Start
     history: History
     recorder: Recorder | None
@@ -65,9 +70,10 @@ def open_run(
         TrackstopError: The folder cannot be had, or the run cannot go on with these settings.
     """
     uri = resolve_uri(store.tracking_uri)
-    start = _start_record(store, training, uri)
+    attempt = provenance.attempt_tags(training.secrets)
+    start = _start_record(store, training, uri, attempt)
     folder = store.folder(start, bookmark["folder"] if bookmark else None)
-    _lock(folder, store, resources)
+    lock_folder(folder, store, resources)
     shipper = ShipperClient(folder, uri, store.timeout, offline=store.offline)
     if folder.journal.exists():
         JournalWriter(folder.journal).close()  # Closes a torn last line before it is read.
@@ -75,63 +81,86 @@ def open_run(
     if history.start is None:
         if bookmark:
             start = _continue_from_elsewhere(start, bookmark, shipper)
-        recorder = _open_journal(folder, history, start, resources)
+        recorder = open_journal(folder, history, start, resources)
         if bookmark:
             recorder.append(records.Resume(1, {}))
-        return OpenRun(folder, start, history, recorder, shipper)
+        return OpenRun(folder, uri, start, history, recorder, shipper)
     changed = _accepted_changes(history.start, history.params, start, restored=bool(bookmark))
     if _best_has_been_cleaned_up(folder, history):
         shipper.fetch_best(folder.address())
     if not (history.resumable or bookmark):
-        return OpenRun(folder, history.start, history, None, shipper)
-    recorder = _open_journal(folder, history, history.start, resources)
+        return OpenRun(folder, uri, history.start, history, None, shipper)
+    recorder = open_journal(folder, history, history.start, resources)
     recorder.append(records.Resume(history.resumes + 1, changed))
-    return OpenRun(folder, history.start, history, recorder, shipper)
+    _record_differences(recorder, history.start.tags, attempt)
+    return OpenRun(folder, uri, history.start, history, recorder, shipper)
 
 
-def _open_journal(
-    folder: RunFolder, history: History, start: records.Start, resources: ExitStack
+def open_journal(
+    folder: RunFolder,
+    history: History,
+    start: records.Start,
+    resources: ExitStack,
+    *,
+    for_training: bool = True,
 ) -> Recorder:
     """A run that goes on needs a new journal too, if its first was delivered and deleted."""
     is_new = folder.start() is None
-    recorder = Recorder(folder, history)
+    recorder = Recorder(folder, history, for_training=for_training)
     resources.callback(recorder.close)
     if is_new:
-        recorder.append(replace(start, format=records.FORMAT))
+        recorder.append(history.start_of_next_journal() if history.start else start)
     return recorder
 
 
-def _start_record(store: StoreOptions, training: TrainingOptions, uri: str) -> records.Start:
-    host = provenance.find_host(uri, store.run_id, nested=store.nested)
+def _record_differences(recorder: Recorder, first: dict[str, str], attempt: dict[str, str]) -> None:
+    """Tag what this attempt's code, command and machine have that the first one's had not."""
+    tags, known = {}, recorder.history.late_tags
+    for key, value in attempt.items():
+        name = names.RESUMED + key.removeprefix(names.PREFIX).removeprefix("mlflow.source.")
+        if known.get(name, first.get(key)) != value:
+            tags[name] = value
+    if tags:
+        recorder.append(records.Tags(tags))
+
+
+def _start_record(
+    store: StoreOptions, training: TrainingOptions, uri: str, attempt: dict[str, str]
+) -> records.Start:
+    host = find_host(uri, store.run_id, nested=store.nested)
     experiment, experiment_id = store.experiment, None
     if experiment is None and host is None:
-        experiment, experiment_id = provenance.default_experiment()
-    if host and not host.nested:  # The user's own run has its source tags.
-        tags = {"mlflow.runName": store.name} if store.name else {}
-    else:
-        tags = provenance.source_tags()
+        experiment, experiment_id = default_experiment()
+    tags = {}
+    may_join_host = host and not (store.nested or host.is_taken)
+    if may_join_host and store.name:
+        tags["mlflow.runName"] = mask_text(store.name)
+    if not may_join_host or experiment is not None:  # The user's own run has its source tags.
+        tags |= provenance.source_tags()
     # An offline run that names no store goes wherever `sync` is later pointed.
     unbound = store.offline and configured_uri(store.tracking_uri) is None
     return records.Start(
         tracking_uri=None if unbound else redact(uri),
         experiment=experiment,
         experiment_id=experiment_id,
-        name=store.name,
-        tags=tags | flatten("tags", store.tags),
+        name=store.name and mask_text(store.name),
+        tags=tags | attempt | flatten("tags", store.tags),
         params=training.params,
         monitor=training.controllers.monitor,
         mode=training.controllers.mode,
-        dataset=store.dataset,
+        dataset=store.dataset and mask_text(store.dataset),
         resume_key=store.resume,
         has_rates=bool(training.optimizers),
         siblings=training.sibling_params,
         host_run=host.run_id if host else None,
-        nested=host.nested if host else store.nested,
+        nested=store.nested,
+        host_is_taken=host.is_taken if host else False,
         ends_host=host.ours_to_end if host else False,
     )
 
 
-def _lock(folder: RunFolder, store: StoreOptions, resources: ExitStack) -> None:
+def lock_folder(folder: RunFolder, store: StoreOptions, resources: ExitStack) -> None:
+    """Take the trainer's lock until `resources` is closed."""
     try:
         folder.create()
         lock = folder.lock("trainer", _LOCK_SECONDS)
@@ -169,7 +198,7 @@ def _accepted_changes(
             "This run cannot be resumed, because its settings have changed:\n"
             + "\n".join(line[:200] for line in refused)
             + "\nPut them back, or start a new run under another resume key. Only stop rules, "
-            "patience and epoch limits may change."
+            "patience, and epoch or step limits may change."
         )
     return changed
 

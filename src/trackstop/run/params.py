@@ -52,7 +52,7 @@ def flatten(option: str, given: object) -> dict[str, str]:
     if fields is None and not (callable(given) or isinstance(given, Iterable)):
         fields = {name: item for name, item in _attributes(given).items() if name[0] != "_"} or None
     require(fields is not None, option, type(given), "a mapping, a dataclass or a namespace")
-    secrets = _secrets_in(fields)
+    secrets = secrets_in(fields)
     flat: dict[str, str] = {}
     for name, value in _leaves(fields or {}, ""):
         key = mask_text(name)
@@ -131,7 +131,7 @@ def _attributes(value: object) -> dict[str, object]:
     )
 
 
-def _secrets_in(config: object) -> set[str]:
+def secrets_in(config: object) -> set[str]:
     """The named secrets in `config`, which an interpolation or a repr may repeat without a name."""
     secrets: set[str] = set()
     level: list[tuple[object, object]] = [("", config)]

@@ -19,6 +19,7 @@ class Progress(TypedDict):
         classic: The counters of the classic stopper.
         elapsed: Seconds of training.
         points: Where the keys of `log` stand; on rank 0 only.
+        tables: How many rows each table has.
         rates: The state of `decay`.
         inputs: What is known of the model's inputs, with `register=`.
     """
@@ -30,6 +31,7 @@ class Progress(TypedDict):
     classic: dict[str, Any]
     elapsed: float
     points: SeriesState | None
+    tables: dict[str, int]
     rates: Mapping[str, Any]
     inputs: Mapping[str, Any] | None
 
@@ -87,6 +89,7 @@ def read_progress(stored: Mapping[str, Any], format: int) -> Progress:
         classic=stored["memo"],
         elapsed=stored["elapsed"],
         points=stored["points"],
+        tables={},
         rates=stored["rates"],
         inputs=stored["inputs"],
     )

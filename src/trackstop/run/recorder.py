@@ -17,15 +17,16 @@ class Recorder:
 
     Attributes:
         history: The summary of the journal, kept up to date.
-        points: The buffer of `log`.
+        points: The buffer of `log`. If the journal is opened `for_training`, it knows repeats.
     """
 
-    def __init__(self, folder: RunFolder, history: History) -> None:
+    def __init__(self, folder: RunFolder, history: History, *, for_training: bool = True) -> None:
         self.history = history
         self._folder = folder
         self._rate_changes: dict[str, records.RateChange] = {}
         self._writer = JournalWriter(folder.journal)
-        self.points = PointBuffer(self._writer, recorded_series(folder.journal, history.points))
+        recorded = recorded_series(folder.journal, history.points) if for_training else {}
+        self.points = PointBuffer(self._writer, recorded)
 
     @property
     def files(self) -> Mapping[str, records.FileReady]:
@@ -86,6 +87,14 @@ class Recorder:
                 f"The run's last records could not be written to {self._folder.journal} "
                 f"({error.strerror}), so MLflow will show it as killed. Free some space, or "
                 "pass directory= with a folder on another disk."
+            )
+
+    def require_written(self) -> None:
+        """Raise if a full disk holds records back."""
+        if error := self._writer.error:
+            raise TrackstopError(
+                f"This could not be written to {self._folder.journal} ({error.strerror}). Free "
+                "some space, and log it again."
             )
 
     def close(self) -> None:

@@ -13,13 +13,14 @@ from trackstop.run.lifecycle import Lifecycle
 from trackstop.run.listeners import Listeners
 from trackstop.run.progress import RunState
 from trackstop.run.store_options import StoreOptions
+from trackstop.run.tracker import Tracker
 from trackstop.run.training_options import TrainingOptions
 from trackstop.run.values import Metrics, Value, merged, numbers, weighted_numbers, whole_step
 
 _USUAL_STEPS = 2**62
 
 
-class Run:
+class Run(Tracker):
     """One training, as `track` returns it. Under torch.distributed, every rank has one.
 
     Enter it with `with`. Leaving the block puts the best weights back into the model, registers
@@ -45,7 +46,6 @@ class Run:
         self._training, self._store, self._listeners = training, store, listeners
         self._distributed = distributed
         self._restored: RunState | None = None
-        self._lifecycle: Lifecycle | None = None
         self._in_block = False
 
     def log(
@@ -141,18 +141,6 @@ class Run:
         with loop.signals.deferred():
             loop.best_model.restore()
 
-    def summary(self, mapping: Metrics | None = None, /, **metrics: Value) -> None:
-        """Record final figures, given as for `log`, such as a test score after `restore_best`.
-
-        Example:
-            >>> run.summary(test_accuracy=0.97)  # doctest: +SKIP
-        """
-        hint = " For a test score, call run.restore_best() there first."
-        recorder = self._inside("summary", hint).loop.recorder
-        figures = {key: float(value) for key, value in numbers(merged(mapping, metrics)).items()}
-        if recorder:
-            recorder.summary(figures)
-
     @property
     def epoch(self) -> int:
         """The epoch in progress. After a resume, a plain loop starts from it.
@@ -161,7 +149,7 @@ class Run:
             >>> for epoch in range(run.epoch, 100):  # doctest: +SKIP
             ...     ...
         """
-        return (self._lifecycle or self._inside("epoch")).loop.position.epoch
+        return self._entered("epoch").loop.position.epoch
 
     @property
     def step(self) -> int:
@@ -170,7 +158,7 @@ class Run:
         Example:
             >>> rate = cosine(run.step)  # doctest: +SKIP
         """
-        return (self._lifecycle or self._inside("step")).loop.axis.step or 0
+        return self._entered("step").loop.axis.step or 0
 
     @property
     def result(self) -> Result:
@@ -192,7 +180,7 @@ class Run:
         Example:
             >>> torch.save(run.state_dict(), "run.pt")  # doctest: +SKIP
         """
-        return (self._lifecycle or self._inside("state_dict")).state_dict()
+        return self._entered("state_dict").state_dict()
 
     def load_state_dict(self, state: RunState) -> None:
         """Before the block is entered: go on with the run of `state_dict`, even if it had ended.
@@ -207,6 +195,9 @@ class Run:
         self._restored = state
 
     def __enter__(self) -> Self:
+        return self._enter(has_block=True)
+
+    def _enter(self, *, has_block: bool) -> Self:
         if self._lifecycle:
             raise TrackstopError("A run can be entered once: call ts.track(...) again for another.")
         self._pid = os.getpid()
@@ -219,7 +210,7 @@ class Run:
         )
         self._in_block = True
         try:
-            self._lifecycle.start()
+            self._lifecycle.start(has_block=has_block)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -236,10 +227,10 @@ class Run:
             self._in_block = False
             lifecycle.close(error)
 
-    def _inside(self, method: str, hint: str = "") -> Lifecycle:
+    def _inside(self, method: str) -> Lifecycle:
         if self._in_block and self._lifecycle:
             return self._lifecycle
-        raise TrackstopError(f"Use run.{method} inside `with ts.track(...) as run:`.{hint}")
+        raise TrackstopError(f"Use run.{method} inside `with ts.track(...) as run:`.")
 
     def _check(
         self, metrics: Mapping[str, object], step: int | None, outside_events: Sequence[Event] = ()

@@ -35,6 +35,7 @@ class StoreOptions:
     directory: str | os.PathLike[str] | None
     timeout: float
     strict: bool | None
+    system_metrics: bool | None
 
     def __post_init__(self) -> None:
         if self.experiment is not None:
@@ -54,6 +55,7 @@ class StoreOptions:
         require_choice("nested", self.nested, (True, False))
         require_choice("offline", self.offline, (True, False))
         require_choice("strict", self.strict, (None, True, False))
+        require_choice("system_metrics", self.system_metrics, (None, True, False))
         require_number("timeout", self.timeout, 0)
         flatten("tags", self.tags)
         object.__setattr__(self, "nested", bool(self.nested))  # They may be NumPy's.

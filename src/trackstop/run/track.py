@@ -43,6 +43,7 @@ def track(
     directory: str | os.PathLike[str] | None = None,
     timeout: float = 15,
     strict: bool | None = None,
+    system_metrics: bool | None = None,
     listeners: Listener | Sequence[Listener] = (),
     progress: bool | None = None,
     distributed: bool = True,
@@ -52,7 +53,7 @@ def track(
     Args:
         model: The module whose best weights are kept, restored and registered.
         optimizer: Its optimizer, or a list of them.
-        experiment: The MLflow experiment, created if need be.
+        experiment: The MLflow experiment, created if need be. An active run of another is not used.
         name: The run's name.
         tags: The run's tags.
         params: A nested mapping, dataclass or argparse namespace. Secrets are masked.
@@ -76,6 +77,7 @@ def track(
         directory: Where local files live, instead of mlruns/trackstop.
         timeout: Seconds without delivery progress after which exit stops waiting.
         strict: Leaving the block raises if the model could not be registered, unless this is False.
+        system_metrics: Record the load of CPU, memory and GPUs. None follows MLflow's own switch.
         listeners: Callables that receive each event. One that returns a `Stopped` ends the run.
         progress: False silences the display and the summary, but not warnings.
         distributed: False tracks this process alone, although torch.distributed is in use.
@@ -111,6 +113,7 @@ def track(
         directory=directory,
         timeout=timeout,
         strict=strict,
+        system_metrics=system_metrics,
     )
     training = TrainingOptions(
         model,

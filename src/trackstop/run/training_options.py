@@ -21,7 +21,7 @@ from trackstop.optim.optimizers import bare
 from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularization, Regularizer
 from trackstop.packaging.options import Register
-from trackstop.run.params import flatten
+from trackstop.run.params import flatten, secrets_in
 from trackstop.run.settings import describe
 
 _log = logging.getLogger("trackstop")
@@ -34,6 +34,8 @@ class TrainingOptions:
     Attributes:
         objects: The model, the optimizers without any wrapper, and the objects of `state=`.
         params: The user's params, and the settings of all of these.
+        setting_params: Those of the settings that no param of the user's has the key of.
+        secrets: The secrets among the user's params, which a command line may repeat.
         stop_params: Those of the stop rules alone.
         sibling_params: The params that siblings must share; None if no rule looks at siblings.
     """
@@ -81,7 +83,10 @@ class TrainingOptions:
         require(isinstance(register, str | Register | None), "register", register, expected)
         self.register = Register(register) if isinstance(register, str) else register
         self.objects = TrainedObjects(model, self.optimizers, _named_extras(state))
-        self.params = self._with_settings(flatten("params", params), regularizers)
+        users = flatten("params", params)
+        self.params = self._with_settings(users, regularizers)
+        self.setting_params = {key: value for key, value in self.params.items() if key not in users}
+        self.secrets = secrets_in(params)
         self.stop_params = flatten("settings", describe("stop", rules))
         self.sibling_params = self._sibling_params()
 

@@ -7,13 +7,16 @@ from trackstop.checkpoints.files import Checkpoint
 from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import TrackstopError
 from trackstop.journal.folder import RunFolder
+from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Address
 from trackstop.shipper import processes
+from trackstop.shipper.launch import has_login
 from trackstop.shipper.shipment import Shipment
 from trackstop.shipper.sync import send_leftovers
 from trackstop.store.uris import redact
 
 _LEAST_FETCH_SECONDS = 15
+_POLL_SECONDS = 0.01
 
 
 class ShipperClient:
@@ -30,12 +33,18 @@ class ShipperClient:
         self._folder, self._uri, self._timeout, self._offline = folder, uri, timeout, offline
         self._own = Shipment(folder, uri, timeout, "follow")
         self._sent: list[Shipment] = []
+        self._waited_in_vain = False
         processes.withdraw(folder)
 
     @property
     def problem(self) -> str | None:
         """What holds up the run's delivery, if that is known."""
         return self._own.problem
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the shipper has finished with the run, or has never been given it."""
+        return self._own.over or self._own not in self._sent
 
     def start(self, *, own_run: bool) -> None:
         """Start delivering the run, and whatever earlier ones left for the same store."""
@@ -44,6 +53,33 @@ class ShipperClient:
         if own_run:
             self._sent.append(processes.send(self._own))
         self._sent += send_leftovers(self._folder.path.parent, self._uri, self._timeout)
+
+    def send_again(self) -> None:
+        """Have what was added to the journal after the ending delivered."""
+        warned_of = self._own.warned_of
+        self._own = Shipment(self._folder, self._uri, self._timeout, "follow", warned_of=warned_of)
+        self._sent = [processes.send(self._own)]
+
+    def address(self) -> Address | None:
+        """Where the run is in MLflow, or None. The timeout is waited out once at most."""
+        if self._offline:
+            return None
+        deadline = time.monotonic() + (0 if self._waited_in_vain else self._timeout)
+        while (address := self._folder.address()).run_id is None:
+            if self._own.over or self._own.blocked or time.monotonic() >= deadline:
+                self._waited_in_vain = True
+                return None
+            time.sleep(_POLL_SECONDS)
+        return address
+
+    def await_records(self) -> None:
+        """Wait until MLflow has the journal's records so far, unless delivery is held up."""
+        folder, deadline = self._folder, time.monotonic() + self._timeout
+        size = folder.journal.stat().st_size
+        while Receipt.load(folder.receipt).delivered(folder.journal) < size:
+            if self._own.over or self._own.problem or time.monotonic() >= deadline:
+                return
+            time.sleep(_POLL_SECONDS)
 
     def new_siblings(self) -> dict[str, SiblingCurve]:
         """The curves of comparable runs that have arrived since the last call, by run id."""
@@ -71,6 +107,7 @@ class ShipperClient:
             uri = self._uri
         timeout = max(self._timeout, _LEAST_FETCH_SECONDS)
         shipment = Shipment(folder, uri, timeout, "fetch", address.run_id, quiet=True)
+        shipment.anonymous = uri != self._uri and has_login()
         shutil.rmtree(folder.download, ignore_errors=True)
         if address.run_id and not self._offline:
             processes.wait([processes.send(shipment)], time.monotonic())

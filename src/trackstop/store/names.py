@@ -6,6 +6,8 @@ import re
 
 from trackstop.errors import require, require_text
 
+PREFIX = "trackstop."
+
 # Tags of a run. A model version carries MONITOR, MODE, DATASET, STOP_REASON, BEST_VALUE,
 # BEST_EPOCH, FORMAT, TOKEN and MODEL_ID too.
 TOKEN = "trackstop.token"
@@ -27,7 +29,19 @@ RESUMES = "trackstop.resumes"
 CHANGED = "trackstop.changed."
 EPOCHS = "trackstop.epochs"
 STEPS = "trackstop.steps"
+EARLIER_ROWS = "trackstop.earlier_rows."
 REFUSED = "trackstop.refused"
+
+# Tags of a run's provenance. Where a resume's differ, they stand again after RESUMED.
+COMMAND = "trackstop.command"
+CHANGED_FILES = "trackstop.git.changed_files"
+PYTHON = "trackstop.python"
+TORCH = "trackstop.torch"
+PLATFORM = "trackstop.platform"
+CPU = "trackstop.cpu"
+MEMORY = "trackstop.memory"
+GPU = "trackstop.gpu"
+RESUMED = "trackstop.resumed."
 
 # Artifacts of a run.
 CHECKPOINT = "checkpoint/best.safetensors"

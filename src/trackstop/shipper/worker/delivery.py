@@ -13,7 +13,8 @@ from trackstop.errors import TrackstopError
 from trackstop.journal import records
 from trackstop.journal.receipt import Outcome, Receipt
 from trackstop.reports import figure
-from trackstop.shipper.worker import batches, final_files
+from trackstop.shipper.worker import batches, datasets, final_files
+from trackstop.shipper.worker.artifacts import Artifacts
 from trackstop.shipper.worker.context import JobContext
 from trackstop.shipper.worker.ending import Ending, reopen
 from trackstop.shipper.worker.reader import JournalReader
@@ -43,10 +44,21 @@ class Delivery:
         self._start = start
         self._run = RemoteRun(context, start)
         self._run.open()
-        self._reader = JournalReader(context, self._run.receipt.delivered(self._folder.journal))
-        self.uploads = UploadQueue(context)
+        self._reader = JournalReader(context, self._run.receipt)
+        self._uploads = UploadQueue(context)
+        self._artifacts = Artifacts(self._run, self._reader.artifacts)
         self._ending: Ending | None = None
         self._prepared = False
+
+    @property
+    def is_uploading(self) -> bool:
+        """Whether a file is on its way now."""
+        return self._uploads.is_busy or self._artifacts.uploads.is_busy
+
+    def close(self) -> None:
+        """Give up what is waiting, and return once no file is on its way."""
+        self._uploads.close()
+        self._artifacts.uploads.close()
 
     def is_overtaken(self) -> bool:
         """Whether another shipper has worked on the run since this one last did."""
@@ -68,15 +80,21 @@ class Delivery:
                 may_read = reader.read()
             self._cancel_outdated_ending()
             self._note_uploads()
+            self._artifacts.start()
             if reader.outbox:
                 self._send_next(low_priority=beside_training() and not reader.history.end)
             elif self._ending:
                 if self._advance_ending(self._ending):
                     return True
-            elif reader.history.end:
-                self._begin_ending(reader.history.end)
+            elif (end := reader.history.end) and end.token != self._run.receipt.ended:
+                self._begin_ending(end)
+            elif end:  # What has been added after the block needs no second ending.
+                if self._await_artifacts():
+                    self._finish(end, self._run.receipt.outcome)
+                    return True
             elif self._folder.is_training():
                 self._save_offset()
+                self._artifacts.advance(_UPLOAD_POLL_SECONDS)
                 break
             elif reader.has_unread():  # The trainer's last records, which may end the run.
                 may_read = True
@@ -115,7 +133,11 @@ class Delivery:
                 batches.send(self._run, batch)
             self._reader.mark_sent(len(batch))
         else:
-            reopen(self._run)
+            _, request = self._reader.outbox[0]
+            if isinstance(request, records.Dataset):
+                datasets.send(self._run, request)
+            else:
+                reopen(self._run)
             self._reader.mark_sent(1)
         self._save_receipt()
 
@@ -129,7 +151,7 @@ class Delivery:
         self._run.save_receipt()
 
     def _note_uploads(self, seconds: float = 0) -> None:
-        for upload in self.uploads.poll(seconds):
+        for upload in self._uploads.poll(seconds):
             self._context.log.info(f"Uploaded {upload.source.name} to {upload.destination}")
             if upload.announced:
                 self._run.receipt.uploaded[upload.destination] = upload.announced.checksum
@@ -145,32 +167,39 @@ class Delivery:
         with self._context.heartbeat.computing():
             weights = final_files.weights(folder, history, end.best) if end.best else None
             package = final_files.package(folder, history) if end.model else None
-        self._ending = Ending(self._run, self._reader, self.uploads, end, weights, package)
+        self._ending = Ending(self._run, self._reader, self._uploads, end, weights, package)
 
     def _cancel_outdated_ending(self) -> None:
         """If more records have come, the run has been resumed."""
         if self._ending and self._ending.journal_size != self._reader.read_to:
             self._ending = None
-            self.uploads.cancel()
+            self._uploads.cancel()
 
     def _advance_ending(self, ending: Ending) -> bool:
         """Take its next step once its files so far have arrived; return whether it is delivered."""
-        if not self.uploads.is_empty:
+        if not self._uploads.is_empty:
             self._note_uploads(_UPLOAD_POLL_SECONDS)
-        elif ending.steps:
+        elif len(ending.steps) > 1 or self._await_artifacts():  # They hold up only the status.
+            if not ending.steps:
+                self._finish(ending.end, ending.outcome)
+                return True
             ending.steps[0]()
             ending.steps.popleft()
             self._context.heartbeat.delivered()
-        else:
-            self._finish(ending.end, ending.outcome)
-            return True
         return False
+
+    def _await_artifacts(self) -> bool:
+        """Wait a little for the artifacts, and return whether they have all arrived."""
+        self._artifacts.advance(_UPLOAD_POLL_SECONDS)
+        return self._artifacts.is_done
 
     def _finish(self, end: records.End, outcome: Outcome) -> None:
         folder, receipt, history = self._folder, self._run.receipt, self._reader.history
         recent = dict(list(history.checks.items())[-_CHECKS_KEPT_IN_RECEIPT:])
-        summary = replace(history, end=end, checks=recent, files={})
+        series = self._reader.translator.stored_names()
+        summary = replace(history, end=end, checks=recent, files={}, series=series)
         self._context.log.info(f"The run is delivered, and ended as {end.reason!r}.")
+        shutil.rmtree(folder.table, ignore_errors=True)
         if not summary.resumable:
             shutil.rmtree(folder.notes, ignore_errors=True)
             shutil.rmtree(folder.mlmodel, ignore_errors=True)
@@ -178,5 +207,5 @@ class Delivery:
                 draft.unlink(missing_ok=True)
             self._context.log.remove_if_uneventful()
         receipt.advance_to(folder.journal, self._reader.sent_to)
-        receipt.history, receipt.outcome = summary, outcome
+        receipt.history, receipt.outcome, receipt.ended = summary, outcome, end.token
         self._run.save_receipt()

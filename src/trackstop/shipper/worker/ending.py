@@ -50,6 +50,7 @@ def reopen(run: RemoteRun) -> None:
             run.client.delete_tag(run.run_id, key)
     if not run.receipt.address.adopted:
         run.client.update_run(run.run_id, status="RUNNING")
+    run.receipt.ended = None
     run.receipt.uploaded.clear()  # A copy of the folder may have uploaded others meanwhile.
 
 

@@ -132,7 +132,7 @@ class Job(threading.Thread):
         """Wait for its upload, which must not overwrite a later one."""
         delivery, self._delivery = self._delivery, None
         if delivery:
-            delivery.uploads.close()
+            delivery.close()
 
     def _unlock(self) -> None:
         lock, self._lock = self._lock, None
@@ -210,7 +210,7 @@ class Job(threading.Thread):
         gone = failures.is_gone(error)
         if gone:  # Opening the run again finds out what has become of it.
             self._close_delivery()
-        if not (self._delivery and self._delivery.uploads.is_busy):
+        if not (self._delivery and self._delivery.is_uploading):
             self._unlock()  # `trackstop sync` may have a better password, or another store.
         if gone and first:
             return 0

@@ -31,10 +31,18 @@ class Placement:
         return run
 
     def host(self, start: Start) -> Run | None:
-        """The user's own run, to log to or under."""
+        """The user's own run, to log to or under. Only `nested` reaches across experiments."""
         host = self.run(start.host_run)
         if start.host_run and host is None:
             self.notify(f"{self.where} has no run {start.host_run}, so this training gets its own.")
+        if host and start.experiment is not None and not start.nested:
+            theirs = self.client.get_experiment(host.info.experiment_id).name
+            if theirs != start.experiment:
+                self.notify(
+                    f"The run {start.host_run} is in the experiment {theirs!r}, so this training "
+                    f"gets its own in {start.experiment!r}. To log to it, leave experiment= out."
+                )
+                return None
         return host
 
     def experiment(self, start: Start, host: Run | None) -> str:

@@ -4,14 +4,20 @@ from collections import deque
 from itertools import islice
 
 from mlflow.entities import Metric
+from msgspec.structs import replace
 
 from trackstop.journal import records
 from trackstop.journal.file import read_records
 from trackstop.journal.history import History
+from trackstop.journal.receipt import Receipt
+from trackstop.shipper.worker import datasets
 from trackstop.shipper.worker.batches import BATCH_SIZE, first_batch
 from trackstop.shipper.worker.context import JobContext
 from trackstop.shipper.worker.curves import Curves
 from trackstop.shipper.worker.translate import Entity, Translator
+
+Request = records.Resume | records.Dataset
+"""What goes in no batch, but has a request of its own."""
 
 
 class JournalReader:
@@ -27,14 +33,18 @@ class JournalReader:
         read_to: The byte before which every record has been read.
         last_time: The time of the last record.
         outbox: What has been read and not sent, each with the offset of its record.
+        artifacts: The artifacts that have been read, and that MLflow lacks.
     """
 
-    def __init__(self, context: JobContext, delivered: int) -> None:
-        """The records before the byte `delivered` are not sent again."""
+    def __init__(self, context: JobContext, receipt: Receipt) -> None:
+        """What the receipt has by now is not sent again."""
+        self._earlier = replace(receipt)
+        self.artifacts: deque[records.FileReady] = deque()
         self.history, self.translator, self.curves = History(), Translator(), Curves()
         self.last_time = 0
-        self.outbox: deque[tuple[int, Entity | records.Resume]] = deque()
-        self._context, self._journal, self._delivered = context, context.folder.journal, delivered
+        self.outbox: deque[tuple[int, Entity | Request]] = deque()
+        self._context, self._journal = context, context.folder.journal
+        self._delivered = receipt.delivered(self._journal)
         self.read_to = 0
         self._best_check_offsets: dict[int, int] = {}
         self._told_of_originals = False
@@ -61,10 +71,10 @@ class JournalReader:
         return len(self.outbox) > BATCH_SIZE
 
     def next_batch(self) -> list[Entity]:
-        """The entities at the front of the outbox that go in one request; none before a resume."""
+        """The entities at the front of the outbox that go in one batch, if any."""
         entities = []
         for _, item in islice(self.outbox, BATCH_SIZE):
-            if isinstance(item, records.Resume):
+            if isinstance(item, Request):
                 break
             entities.append(item)
         return first_batch(entities)
@@ -86,13 +96,21 @@ class JournalReader:
         offset, self.read_to, self.last_time = self.read_to, after, record.time
         self.history.add(record)
         self.curves.add(record)
-        if isinstance(record, records.Check) and record.is_best:
-            self._best_check_offsets[record.index] = offset
+        match record:
+            case records.Check(is_best=True):
+                self._best_check_offsets[record.index] = offset
+            case records.Start():
+                self.translator.restore_names(self.history.series)
+            case records.FileReady(artifact=records.Artifact(number=number)):
+                if not self._earlier.has_artifact(number):
+                    self.artifacts.append(record)
         entities = self.translator.entities(record)
         if after <= self._delivered:
             self._told_of_originals = bool(self.translator.originals)
             self._context.heartbeat.beat()
             return
-        if isinstance(record, records.Resume):
+        if isinstance(record, Request):
             self.outbox.append((offset, record))
         self.outbox.extend((offset, entity) for entity in entities)
+        if isinstance(record, records.Start) and record.dataset is not None:
+            self.outbox.append((offset, datasets.of_label(record.dataset)))

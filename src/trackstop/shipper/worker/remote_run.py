@@ -70,12 +70,13 @@ class RemoteRun:
         context.log.info(f"Delivering to the run {self.run_id} in {store}.")
 
     def log(self, entities: Sequence[Entity]) -> None:
-        """Log one batch."""
+        """Log one batch. Of several values of a tag, the last holds."""
+        tags = {entity.key: entity for entity in entities if isinstance(entity, RunTag)}
         self.client.log_batch(
             self.run_id,
             [entity for entity in entities if isinstance(entity, Metric)],
             [entity for entity in entities if isinstance(entity, Param)],
-            [entity for entity in entities if isinstance(entity, RunTag)],
+            list(tags.values()),
             synchronous=True,
         )
 
@@ -111,7 +112,8 @@ class RemoteRun:
     def _adopt_or_create(self, placement: Placement) -> Address:
         start, host = self.start, placement.host(self.start)
         # The user's run takes one training. Later ones become its children.
-        if host and not start.nested and host.data.tags.get(names.TOKEN) in (None, start.token):
+        may_join = not (start.nested or start.host_is_taken)
+        if host and may_join and host.data.tags.get(names.TOKEN) in (None, start.token):
             info = host.info
             self.client.set_tag(info.run_id, names.TOKEN, start.token)
             return Address(placement.where, info.experiment_id, info.run_id, not start.ends_host)

@@ -1,6 +1,6 @@
 """Turning journal records into the metrics, params and tags that MLflow will take."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from mlflow.entities import Metric, Param, RunTag
@@ -41,9 +41,12 @@ class Translator:
             case records.Start():
                 return list(self._start(record))
             case records.Resume():
-                changes = record.changed.items()
-                tags = {names.CHANGED + key: f"{old} -> {new}" for key, (old, new) in changes}
-                return [*self.tags({names.RESUMES: str(record.resumes), **tags})]
+                tags = {names.RESUMES: str(record.resumes), **_change_tags(record.changed)}
+                return [*self.tags(tags)]
+            case records.Params():
+                return [*self.params(record.params), *self.tags(_change_tags(record.changed))]
+            case records.Tags():
+                return [*self.tags(record.tags)]
             case records.EpochLimit():
                 tags = {names.STEPS if record.unit == "steps" else names.EPOCHS: str(record.limit)}
                 if record.before is not None:
@@ -79,6 +82,20 @@ class Translator:
         """Tags within MLflow's limits."""
         return [RunTag(*self._fit("tags", key, value)) for key, value in tags.items()]
 
+    def params(self, params: Mapping[str, str]) -> list[Param]:
+        """Params within MLflow's limits."""
+        return [Param(*self._fit("params", key, value)) for key, value in params.items()]
+
+    def stored_names(self) -> list[tuple[str, str, str]]:
+        """The origin, the key and the stored name of each series so far."""
+        return [(origin, key, name) for (origin, key), name in self._series.items()]
+
+    def restore_names(self, stored: Iterable[tuple[str, str, str]]) -> None:
+        """Undo `stored_names`, for a journal that follows a deleted one."""
+        for origin, key, name in stored:
+            self._series[origin, key] = name
+            self._taken.add(name)
+
     def notice(self) -> str:
         """A sentence about the originals."""
         changes = []
@@ -103,7 +120,7 @@ class Translator:
         if start.has_rates:
             self._name("trackstop", "lr")
         yield from self.tags({**start.tags, **identity_tags(start)})
-        yield from (Param(*self._fit("params", *item)) for item in start.params.items())
+        yield from self.params(start.params)
 
     def _name(self, origin: str, key: str) -> str:
         """A series' key in MLflow. `log` and `check` count steps apart, so cannot share one."""
@@ -127,6 +144,10 @@ class Translator:
             original = {"key": key} | ({"value": value} if stored != value else {})
             self.originals.setdefault(kind, {})[name] = original
         return name, stored
+
+
+def _change_tags(changed: records.Changes) -> dict[str, str]:
+    return {names.CHANGED + key: f"{old} -> {new}" for key, (old, new) in changed.items()}
 
 
 def identity_tags(start: records.Start) -> dict[str, str]:

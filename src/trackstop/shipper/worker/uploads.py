@@ -1,4 +1,4 @@
-"""The upload queue of one run. It has a thread of its own, so metrics never wait for a file."""
+"""A queue of uploads. It has a thread of its own, so metrics never wait for a file."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trackstop.compat.mlflow import artifact_uploader
 from trackstop.errors import TrackstopError
-from trackstop.journal.checksum import checksum, names_in
+from trackstop.journal.checksum import is_intact, names_in
 from trackstop.journal.records import FileReady
 from trackstop.shipper.worker.context import JobContext
 
@@ -24,6 +24,9 @@ class Upload:
         place: The path there under which the files go.
         through_client: Uploads the whole folder, if it cannot go file by file.
         announced: The journal's record of the files; None for a folder of the shipper's own.
+        prepare: Writes the folder, when its turn has come.
+        may_be_lost: Whether a damaged source is passed over, instead of holding up the queue.
+        is_lost: Whether it has been passed over.
         left: The files that have not arrived, once the source has been checked.
         cancelled: Whether it is no longer wanted.
     """
@@ -33,6 +36,9 @@ class Upload:
     place: str
     through_client: Callable[[], None]
     announced: FileReady | None = None
+    prepare: Callable[[], None] | None = None
+    may_be_lost: bool = False
+    is_lost: bool = field(default=False, init=False)
     left: deque[Path] | None = field(default=None, init=False)
     cancelled: bool = field(default=False, init=False)
 
@@ -45,7 +51,7 @@ class Upload:
 class UploadQueue:
     """Uploads in order. After a failure it goes on with the file that failed.
 
-    Its thread only reads the folder; the job's thread calls the methods and keeps the receipt.
+    The job's thread calls the methods and keeps the receipt.
     """
 
     def __init__(self, context: JobContext) -> None:
@@ -66,8 +72,13 @@ class UploadQueue:
         return self._work is not None and not self._work.done()
 
     def add(self, upload: Upload) -> None:
-        """Queue an upload, for `poll` to start."""
+        """Queue an upload, for `start` or `poll`."""
         self._waiting.append(upload)
+
+    def start(self) -> None:
+        """Start on what is waiting, unless the thread is at work or has an error to tell."""
+        if self._work is None and self._waiting:
+            self._work = self._executor.submit(self._upload_all)
 
     def poll(self, seconds: float = 0) -> list[Upload]:
         """Keep the uploads going, wait up to `seconds` for them, and return those that are done.
@@ -75,8 +86,7 @@ class UploadQueue:
         Raises:
             Exception: The error of an upload, which the next call tries again.
         """
-        if self._work is None and self._waiting:
-            self._work = self._executor.submit(self._upload_all)
+        self.start()
         if self._work and wait([self._work], seconds).done:
             work, self._work = self._work, None
             work.result()
@@ -108,8 +118,11 @@ class UploadQueue:
         if upload.cancelled:
             return
         if upload.left is None:
-            if upload.announced:
-                self._require_intact(upload.source, upload.announced)
+            if upload.prepare:
+                upload.prepare()
+            if upload.announced and not self._is_intact(upload, upload.announced):
+                upload.is_lost = True
+                return
             names = upload.announced.names if upload.announced else names_in(upload.source)
             upload.left = deque(upload.source / name for name in names)
         if not upload.left:
@@ -126,14 +139,15 @@ class UploadQueue:
                 send(str(file), "/".join(filter(None, parts)) or None)
             upload.left.popleft()
 
-    def _require_intact(self, source: Path, announced: FileReady) -> None:
+    def _is_intact(self, upload: Upload, announced: FileReady) -> bool:
         with self._context.heartbeat.computing():
-            intact = checksum(source, announced.names) == announced.checksum
-        if not intact:
+            intact = is_intact(upload.source, announced)
+        if not (intact or upload.may_be_lost):
             raise TrackstopError(
-                f"{source} is not as it was written, so it is not uploaded. If the run's "
+                f"{upload.source} is not as it was written, so it is not uploaded. If the run's "
                 "folder is a copy, copy the whole folder again."
             )
+        return intact
 
     @contextmanager
     def _transferring(self, files: Iterable[Path]) -> Iterator[None]:

@@ -1,0 +1,101 @@
+"""Delivering the files that a script has logged, in their order and beside everything else."""
+
+import posixpath
+from collections import deque
+from functools import cached_property, partial
+
+from trackstop.journal.records import FileReady
+from trackstop.shipper.worker.remote_run import RemoteRun
+from trackstop.shipper.worker.tables import TableAppend
+from trackstop.shipper.worker.uploads import Upload, UploadQueue
+
+# A wave is noted in the receipt as one, and within it only a file's last content is uploaded.
+_LARGEST_WAVE = 200
+
+
+class Artifacts:
+    """Uploads announced artifacts, a wave of them at a time.
+
+    Attributes:
+        uploads: Their queue, on which no checkpoint waits.
+    """
+
+    def __init__(self, run: RemoteRun, announced: deque[FileReady]) -> None:
+        """`announced` is filled as the journal is read."""
+        self.uploads = UploadQueue(run.context)
+        self._run, self._announced = run, announced
+        self._wave: list[FileReady] = []
+        self._lost: list[FileReady] = []
+
+    @property
+    def is_done(self) -> bool:
+        """Whether MLflow has all that has been announced so far."""
+        return not (self._wave or self._announced)
+
+    def start(self) -> None:
+        """Start a wave if none is under way. An upload that fails holds up nothing else."""
+        if not self._wave and self._announced:
+            self._begin_wave()
+            self.uploads.start()
+
+    def advance(self, seconds: float = 0) -> None:
+        """Keep the uploads going, and wait up to `seconds` for them.
+
+        Raises:
+            Exception: The error of an upload, which the next call tries again.
+        """
+        self.start()
+        for upload in self.uploads.poll(seconds):
+            if upload.is_lost and upload.announced:
+                self._lost.append(upload.announced)
+        if self._wave and self.uploads.is_empty:
+            self._end_wave()
+
+    @cached_property
+    def _location(self) -> str:
+        return str(self._run.client.get_run(self._run.run_id).info.artifact_uri)
+
+    def _begin_wave(self) -> None:
+        location, count = self._location, min(len(self._announced), _LARGEST_WAVE)
+        self._wave = [self._announced.popleft() for _ in range(count)]
+        by_names: dict[tuple[str, ...], list[FileReady]] = {}
+        for file in self._wave:
+            earlier = by_names.pop(tuple(file.names), [])
+            appends = _is_rows(file) and all(map(_is_rows, earlier))
+            by_names[tuple(file.names)] = [*earlier, file] if appends else [file]
+        for files in by_names.values():
+            self.uploads.add(self._upload_of(files, location))
+
+    def _upload_of(self, files: list[FileReady], location: str) -> Upload:
+        run = self._run
+        if _is_rows(files[0]):
+            table = TableAppend(run, files, self._lost.append)
+            source, announced, prepare = table.folder, None, table.prepare
+        else:
+            source, announced, prepare = run.context.folder.path / files[0].path, files[0], None
+        whole = partial(run.client.log_artifacts, run.run_id, str(source))
+        return Upload(source, location, "", whole, announced, prepare, may_be_lost=True)
+
+    def _end_wave(self) -> None:
+        receipt = self._run.receipt
+        sent, lost = set(map(_number, self._wave)), set(map(_number, self._lost))
+        receipt.last_artifact = max(receipt.last_artifact, *sent)
+        receipt.lost_artifacts = sorted(set(receipt.lost_artifacts) - sent | lost)
+        if self._lost:
+            paths = [posixpath.commonpath(file.names) or file.names[0] for file in self._lost]
+            self._run.context.notify(
+                f"The local copies of {paths!s:.200} are damaged or gone, so they are not "
+                f"uploaded. If {self._run.context.folder.path} is a copy, copy all of it again."
+            )
+        self._wave = []
+        self._lost.clear()
+        self._run.save_receipt()
+
+
+def _is_rows(file: FileReady) -> bool:
+    return file.artifact is not None and file.artifact.first_row is not None
+
+
+def _number(file: FileReady) -> int:
+    assert file.artifact
+    return file.artifact.number

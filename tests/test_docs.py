@@ -63,7 +63,7 @@ def test_the_readme_ends_with_a_champion(client):
     assert client.get_model_version_by_alias("digits-mlp", "champion")
 
 
-@pytest.mark.parametrize("page", ["loop", "rules", "mlflow", "resume", "distributed"])
+@pytest.mark.parametrize("page", ["loop", "tracking", "rules", "mlflow", "resume", "distributed"])
 def test_a_pages_code_runs(client, page):
     runs = [namespace["run"] for namespace in run_blocks(f"docs/{page}.md") if "run" in namespace]
     assert runs
@@ -82,6 +82,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    members = [name for name in vars(ts.Run) if not name.startswith("_")]
+    members = [name for name in dir(ts.Run) if not name.startswith("_")]
     names = [*ts.__all__, *inspect.signature(ts.track).parameters, *members]
     assert [name for name in names if not re.search(rf"[`(.]{name}\b", reference)] == []

@@ -32,7 +32,7 @@ def test_stops_and_registers_the_best_and_counts_no_other_evaluation(client, nam
     assert values(client, result.run_id, "eval_error") == [1.0, 0.5, 0.6, 0.7]
     assert values(client, result.run_id, "patience_counter") == [0, 0, 1, 2]
     assert values(client, result.run_id, "epoch") == [0, 1, 2, 3]
-    assert values(client, result.run_id, "evaluate/eval_error") == [0.1]
+    assert values(client, result.run_id, "evaluate/eval_error") == [0.1, 0.8]
     assert [step for step, _ in series(client, result.run_id, "loss")] == [*range(2, 17, 2)]
     params = client.get_run(result.run_id).data.params
     assert params["learning_rate"] == "0.1"
@@ -211,3 +211,33 @@ def test_rules_without_evaluation_are_refused_before_training(tmp_path):
     with pytest.raises(ValueError, match="eval_strategy='no'"):
         built.train()
     assert built.state.global_step == 0
+
+
+@pytest.mark.parametrize("logger", ["none", "shared", "elsewhere"])
+def test_figures_and_test_metrics_reach_the_run(client, name, tmp_path, monkeypatch, logger):
+    class Samples(TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            callback.run.log_text("sample", "sample.txt")
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", f"{name}-2" if logger == "elsewhere" else name)
+    callback = TrackstopCallback(experiment=name, progress=False)
+    arguments = {"num_train_epochs": 1, "report_to": "none" if logger == "none" else "mlflow"}
+    built = trainer(tmp_path, [1.0, 2.0, 3.0], callback, Samples(), **arguments)
+    built.train()
+    built.evaluate(ROWS, metric_key_prefix="holdout")
+    built.predict(ROWS)
+    callback.run.set_tags({"tested": True})
+
+    (run,) = runs_of(client, name)
+    run_id = run.info.run_id
+    assert (run_id, run.info.status, run.data.tags["tested"]) == (
+        callback.run.id,
+        "FINISHED",
+        "True",
+    )
+    assert values(client, run_id, "eval_error") == [1.0]
+    assert series(client, run_id, "holdout_error") == [(4, 2.0)]
+    assert series(client, run_id, "test_error") == [(4, 3.0)]
+    assert "sample.txt" in [file.path for file in client.list_artifacts(run_id)]
+    if logger == "elsewhere":
+        assert runs_of(client, f"{name}-2")[0].data.metrics["eval_error"] == 1.0

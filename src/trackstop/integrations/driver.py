@@ -159,10 +159,10 @@ class Driver:
             unwatched = {key: value for key, value in numbers.items() if key not in self.watched}
             self.run.log(unwatched, step=step)
 
-    def record_afterwards(self, metrics: Mapping[str, object]) -> None:
-        """Add the figures of a test that follows the training to its run."""
+    def record_afterwards(self, metrics: Mapping[str, object], step: int) -> None:
+        """Add the metrics of a test that follows the training to its run."""
         if self.last_run and (numbers := numeric(metrics)):
-            self.last_run.summary(numbers)
+            self.last_run._log_afterwards(numbers, step)
 
     def begin_validation(self) -> None:
         """Collect what is recorded from now on, instead of logging it."""

@@ -121,18 +121,18 @@ class TrackstopCallback(TrainerCallback):
             self._begin_epoch(self._next_epoch, state, control)
 
     def on_log(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
-        """Record what the Trainer logs: at its step, or after training as final figures."""
+        """Record what the Trainer logs: at its step, also after training."""
         if self._driver.run:
             self._driver.record(objects["logs"], state.global_step)
         else:
-            self._driver.record_afterwards(outside_training(objects["logs"]))
+            self._driver.record_afterwards(outside_training(objects["logs"]), state.global_step)
 
     def on_predict(
         self, args: Arguments, state: State, control: Control, metrics: Any, **_: object
     ) -> None:
         """Record the metrics of a `predict` after training, which the Trainer does not log."""
         if not self._driver.run:
-            self._driver.record_afterwards(outside_training(metrics or {}))
+            self._driver.record_afterwards(outside_training(metrics or {}), state.global_step)
 
     def on_evaluate(self, args: Arguments, state: State, control: Control, **objects: Any) -> None:
         """Where the loop could not be wrapped: check once each monitored metric has come in."""

@@ -24,6 +24,7 @@ def reopened(run: OpenRun, store: StoreOptions) -> Iterator[Recorder]:
             run.history.become(folder.history())
         recorder = open_journal(folder, run.history, run.start, resources, for_training=False)
         yield recorder
+        recorder.points.flush()
         recorder.require_written()
 
 

@@ -251,6 +251,10 @@ class Run(Tracker):
         events = () if lifecycle.finished_before else judge(lifecycle.loop.classic_state)
         return self._check({controllers.monitor: loss}, None, events)
 
+    def _log_afterwards(self, metrics: Mapping[str, object], step: int) -> None:
+        """`log` for the framework adapters, whose tests come after the run's ending."""
+        self._entered("log").logbook.add_points(step, numbers(metrics))
+
     def _follow_epoch(self, epoch: int, limit: int | None) -> Decision:
         """`epochs` for the framework adapters, whose loops may have no limit or outlast a stop."""
         loop = self._inside("epochs").loop

@@ -1,1 +1,1 @@
-"""What differs between operating systems: atomic files, thread priority and shell quoting."""
+"""The operating system and the interpreter: files, priority, shell quoting, imports and load."""

@@ -4,8 +4,10 @@ from typing import Any
 
 import click
 
+from trackstop.cli.clean import clean
 from trackstop.cli.compare import compare
 from trackstop.cli.demo import demo
+from trackstop.cli.history import history
 from trackstop.cli.promote import promote, rollback
 from trackstop.cli.replay import replay
 from trackstop.cli.sync import sync
@@ -30,8 +32,10 @@ def main() -> None:
     """Early stopping for PyTorch, with the best model registered in MLflow."""
 
 
+main.add_command(clean)
 main.add_command(compare)
 main.add_command(demo)
+main.add_command(history)
 main.add_command(promote)
 main.add_command(replay)
 main.add_command(rollback)

@@ -6,10 +6,24 @@ import click
 
 from trackstop.cli import options
 from trackstop.cli.retries import few_retries
+from trackstop.cli.text import printable
 
 
 @click.command()
 @click.argument("experiment", required=False)
+@click.option(
+    "--over",
+    multiple=True,
+    metavar="PARAM",
+    help="One row for each configuration, averaged over this param. May be repeated.",
+)
+@click.option(
+    "--metrics",
+    "--metric",
+    multiple=True,
+    metavar="NAME,...",
+    help="Further metrics to show, as at the best check. May be repeated.",
+)
 @click.option(
     "--top",
     type=click.IntRange(min=1),
@@ -23,6 +37,8 @@ from trackstop.cli.retries import few_retries
 @few_retries()
 def compare(
     experiment: str | None,
+    over: tuple[str, ...],
+    metrics: tuple[str, ...],
     top: int | None,
     as_json: bool,
     as_csv: bool,
@@ -33,14 +49,21 @@ def compare(
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
     from trackstop.cli import rankings
-    from trackstop.reports.compare import compare
+    from trackstop.reports.compare import make_comparison
 
-    runs = compare(experiment, plot=plot, tracking_uri=tracking_uri)
+    comparison = make_comparison(experiment, _split(over), _split(metrics), plot, tracking_uri)
     if as_json:
-        click.echo(rankings.as_json(runs, top))
+        click.echo(rankings.as_json(comparison.table, top))
     elif as_csv:
-        click.echo(rankings.as_csv(runs, top), nl=False)
+        click.echo(rankings.as_csv(comparison.table, top), nl=False)
     else:
-        rankings.show(runs, top)
+        rankings.show(comparison, top)
+    if as_json or as_csv:
+        for note in comparison.notes:
+            click.echo(printable(note), err=True)
     if plot:
         click.echo(f"The curves are in {plot}.", err=True)
+
+
+def _split(given: tuple[str, ...]) -> list[str]:
+    return [name.strip() for text in given for name in text.split(",")]

@@ -18,10 +18,10 @@ def demo(tracking_uri: str | None) -> None:
 
     from trackstop.cli import rankings
     from trackstop.registry.promote import promote
-    from trackstop.reports.compare import compare
+    from trackstop.reports.compare import make_comparison
 
     _step(f"trackstop compare {demo.NAME}")
-    rankings.show(compare(demo.NAME, tracking_uri=uri))
+    rankings.show(make_comparison(demo.NAME, tracking_uri=uri))
     _step(f"trackstop promote {demo.NAME}")
     click.echo(promote(demo.NAME, tracking_uri=uri).reason)
     _step(f'In a new process: mlflow.pyfunc.load_model("{demo.CHAMPION}")')

@@ -12,6 +12,7 @@ tracking_uri = click.option(
     help="The MLflow store. Default: MLFLOW_TRACKING_URI, else mlflow.db in this folder.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+alias = click.option("--alias", default="champion", show_default=True, help="The model's alias.")
 
 
 def plot(what: str, default_file: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

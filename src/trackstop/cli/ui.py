@@ -2,17 +2,18 @@
 
 import os
 import socket
-import warnings
+import tempfile
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import click
 
 from trackstop.cli import options
 from trackstop.cli.retries import few_retries
-from trackstop.compat.mlflow import server_app
+from trackstop.cli.text import printable
 from trackstop.errors import TrackstopError
 from trackstop.store.uris import redact
-from trackstop.system.shell import shell_command
 
 _HOST, _PORT = "127.0.0.1", 5000
 
@@ -32,8 +33,7 @@ def ui(experiment: str | None, port: int | None, browser: bool, tracking_uri: st
     import threading
     import webbrowser
 
-    from trackstop.cli.rankings import printable
-    from trackstop.reports.ui import is_served, prepare_links
+    from trackstop.reports.ui import is_served, page_with_views, prepare_links
     from trackstop.store.connection import connect
 
     client = connect(tracking_uri)
@@ -46,14 +46,20 @@ def ui(experiment: str | None, port: int | None, browser: bool, tracking_uri: st
     click.echo(root + links.start)
     for label, link in links.others.items():
         click.echo(f"{printable(label)}: {root}{link}", err=True)
+    for note in links.notes:
+        click.echo(note, err=True)
     if browser:
         # A text browser does not return until it is closed, and needs the server meanwhile.
         address = [root + links.start]
         threading.Thread(target=webbrowser.open, args=address, daemon=bool(listener)).start()
     if listener:
-        click.echo(f"Serving {redact(uri)}. Press Ctrl-C to stop.", err=True)
+        from trackstop.cli.ui_server import serve
+
+        descriptor, log = tempfile.mkstemp(prefix="trackstop-ui-", suffix=".log")
+        os.close(descriptor)
+        click.echo(f"Serving {redact(uri)}, with its log in {log}. Press Ctrl-C to stop.", err=True)
         with listener, suppress(KeyboardInterrupt):
-            _serve(uri, listener)
+            serve(uri, listener, partial(page_with_views, client, links.experiment_id), Path(log))
 
 
 def _listen(port: int | None) -> socket.socket:
@@ -65,18 +71,3 @@ def _listen(port: int | None) -> socket.socket:
             return _listen(0)
         problem = os.strerror(error.errno or 0)
         raise TrackstopError(f"Cannot use port {port} ({problem}): leave out --port.") from None
-
-
-def _serve(uri: str, listener: socket.socket) -> None:
-    """Serve MLflow's UI from this process, until it is interrupted."""
-    import uvicorn
-
-    # MLflow's use of its web framework is nothing that the user can act on.
-    warnings.filterwarnings("ignore", module=r"mlflow\.server\.")
-    app = server_app(uri)
-    if app is None:
-        port = str(listener.getsockname()[1])
-        command = shell_command("mlflow", "ui", "--backend-store-uri", redact(uri), "--port", port)
-        raise TrackstopError(f"Start the UI with `{command}`, and open the address above.")
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
-    uvicorn.Server(config).run([listener])

@@ -1,1 +1,1 @@
-"""Moving a registered model's aliases: promote, roll back, and their history."""
+"""A registered model's aliases and versions: promote, roll back, their history, and clean."""

@@ -1,110 +1,192 @@
 """An alias and its history, which is one tag of the registered model per move."""
 
-import json
 import re
-from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
-from typing import Literal
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from mlflow import MlflowClient
+from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from trackstop.errors import TrackstopError, require
-from trackstop.registry.versions import Version
+from trackstop.registry.moves import Move
+from trackstop.registry.versions import Version, Versions
+from trackstop.store.queries import finite
 from trackstop.store.uris import redact
 
-Action = Literal["promote", "rollback"]
-
-
-@dataclass(frozen=True)
-class Move:
-    """`version` took the alias from `previous`, at a UTC time, with this best value."""
-
-    action: Action
-    version: int
-    previous: int | None
-    at: str
-    score: float | None
-
-    @classmethod
-    def now(cls, action: Action, version: Version, previous: int | None) -> "Move":
-        """A move that is made at this moment."""
-        at = datetime.now(UTC).isoformat(timespec="milliseconds")
-        score = version.score.value if version.score else None
-        return cls(action, version.number, previous, at, score)
+_HISTORY = re.compile(r"trackstop\.history\.([\w-]+)\.(\d+)\.v\d+")
+# The move that is being made. Should its promoter die, it is not taken for a move by hand.
+_PENDING = "trackstop.pending."
+# The newest version that a promoter has seen while the alias was where the history has it.
+_SEEN = "trackstop.seen."
 
 
 @dataclass(frozen=True)
 class Alias:
-    """An alias as it was when read: who holds it, and its moves by serial number, in order."""
+    """An alias as it was when read.
+
+    Attributes:
+        model: The registered model.
+        name: The alias.
+        holder: The version that holds it.
+        moves: The recorded moves by serial number, in order.
+        stored: The registry's record of the model.
+    """
 
     model: str
     name: str
     holder: int | None
     moves: list[tuple[int, Move]]
+    stored: RegisteredModel
 
     @classmethod
     def read(cls, client: MlflowClient, model: str, name: str) -> "Alias":
         """Fetch the alias `name` of `model`."""
-        try:
-            stored = client.get_registered_model(model)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            raise TrackstopError(
-                f"There is no registered model {model!r} in {redact(client.tracking_uri)}. "
-                "Pass the name that you gave to `register`."
-            ) from None
-        pattern = re.compile(rf"{re.escape(_prefix(name))}(\d+)\.v\d+")
+        return cls.of(read_model(client, model), name)
+
+    @classmethod
+    def of(cls, stored: RegisteredModel, name: str) -> "Alias":
+        """The alias `name` in the registry's record of a model."""
         moves = [
-            (int(match[1]), _parse(key, text))
+            (int(match[2]), Move.parse(key, text))
             for key, text in stored.tags.items()
-            if (match := pattern.fullmatch(key))
+            if (match := _HISTORY.fullmatch(key)) and match[1] == name
         ]
-        moves.sort(key=lambda item: (item[0], item[1].at))
+        moves.sort(key=lambda item: (item[0], item[1].at or ""))
         holder = stored.aliases.get(name)
-        return cls(model, name, None if holder is None else int(holder), moves)
+        return cls(stored.name, name, None if holder is None else int(holder), moves, stored)
+
+    @classmethod
+    def all_of(cls, stored: RegisteredModel) -> list["Alias"]:
+        """Every alias that a model has or has had."""
+        with_history = {match[1] for key in stored.tags if (match := _HISTORY.fullmatch(key))}
+        return [cls.of(stored, name) for name in sorted({*stored.aliases, *with_history})]
+
+    @property
+    def newest(self) -> int | None:
+        """The model's newest version; None if the registry does not tell."""
+        return max((int(each.version) for each in self.stored.latest_versions or ()), default=None)
+
+    @cached_property
+    def unrecorded(self) -> Move | None:
+        """The move that explains a holder which the history does not end with."""
+        expected = self.moves[-1][1].version if self.moves else None
+        if self.holder == expected:
+            return None
+        key = _PENDING + self.name
+        if key in self.stored.tags:
+            pending = Move.parse(key, self.stored.tags[key])
+            if (pending.previous, pending.version) == (expected, self.holder):
+                return pending
+        return _by_hand(self.holder, expected)
+
+    @cached_property
+    def timeline(self) -> list[Move]:
+        """Every move, with those by hand that show only as a gap in the record."""
+        moves: list[Move] = []
+        for _, move in self.moves:
+            expected = moves[-1].version if moves else None
+            if move.previous != expected:
+                moves.append(_by_hand(move.previous, expected))
+            moves.append(move)
+        return [*moves, self.unrecorded] if self.unrecorded else moves
+
+    def completed(self, versions: Versions) -> "Alias":
+        """This alias with its unrecorded move in `moves`, though not in the registry.
+
+        MLflow keeps no time for a move by hand, so a version counts as older if anything shows it.
+        """
+        if (move := self.unrecorded) is None:
+            return self
+        if move.action == "by hand":
+            older = [each.number for each in versions.all if self._predates_move_by_hand(each)]
+            move = replace(move, newest=max([move.newest or 0, self._seen, *older]))
+        return replace(self, moves=[*self.moves, (self._next_serial, move)])
+
+    def announce(self, client: MlflowClient, move: Move) -> None:
+        """Say which move is about to be made."""
+        client.set_registered_model_tag(self.model, _PENDING + self.name, move.as_tag())
 
     def record(self, client: MlflowClient, move: Move) -> None:
         """Append `move` to the history."""
-        serial = self.moves[-1][0] + 1 if self.moves else 1
-        key = f"{_prefix(self.name)}{serial:04}.v{move.version}"
-        client.set_registered_model_tag(self.model, key, json.dumps(asdict(move)))
+        key = f"trackstop.history.{self.name}.{self._next_serial:04}.v{move.version or 0}"
+        client.set_registered_model_tag(self.model, key, move.as_tag())
+        with suppress(MlflowException):  # There may be none, and one that stays does no harm.
+            client.delete_registered_model_tag(self.model, _PENDING + self.name)
+
+    def note_seen(self, client: MlflowClient, version: Version) -> None:
+        """Remember that `version` is older than any move by hand that is yet to come."""
+        if self.moves and version.aliases_then is None and not self._has_seen(version):
+            with suppress(MlflowException):  # A refusal needs no right to write.
+                client.set_registered_model_tag(self.model, _SEEN + self.name, str(version.number))
 
     @property
     def earlier(self) -> list[int]:
         """The versions that rollbacks lead to, in turn.
 
-        The alias may have been moved by hand too, which shows as a holder that the last move did
-        not name. Going to a version that is already in the list counts as going back to it.
+        A move by hand can be undone like a promotion, unless it carries a rollback further back.
         """
         holders: list[int] = []
-
-        def go_to(version: int | None) -> None:
-            if version in holders:
-                while holders[-1] != version:
+        going_back = False
+        for move in self.timeline:
+            if move.version is None:
+                continue
+            goes_on_back = going_back and move.action == "by hand" and move.version in holders
+            going_back = move.action == "rollback" or goes_on_back
+            if going_back and move.version in holders:
+                while holders[-1] != move.version:
                     holders.pop()
-            elif version is not None:
-                holders.append(version)
-
-        for _, move in self.moves:
-            go_to(move.previous)
-            if move.action == "promote":
-                holders.append(move.version)
             else:
-                go_to(move.version)
-        go_to(self.holder)
+                holders.append(move.version)
         return [version for version in reversed(holders) if version != self.holder]
 
     @property
     def rolled_back(self) -> set[int]:
         """The versions that lost the alias in a rollback, and have not had it since."""
-        lost: set[int] = set()
-        for _, move in self.moves:
-            if move.action == "rollback" and move.previous is not None:
+        lost: set[int | None] = set()
+        for move in self.timeline:
+            if move.action == "rollback":
                 lost.add(move.previous)
             lost.discard(move.version)
-        return lost - {self.holder}
+        return {version for version in lost if version is not None}
+
+    def overruled(self, version: Version) -> Move | None:
+        """The latest rollback or move by hand that was made after `version` was registered."""
+        return next((move for move in self._overrulings if move.came_after(version)), None)
+
+    @cached_property
+    def _overrulings(self) -> list[Move]:
+        return [move for move in reversed(self.timeline) if move.action != "promote"]
+
+    @property
+    def _next_serial(self) -> int:
+        return self.moves[-1][0] + 1 if self.moves else 1
+
+    @cached_property
+    def _seen(self) -> int:
+        return int(finite(self.stored.tags.get(_SEEN + self.name)) or 0)
+
+    def _has_seen(self, version: Version) -> bool:
+        at_last_move = bool(self.moves) and self.moves[-1][1].came_after(version)
+        return at_last_move or version.number <= self._seen
+
+    def _predates_move_by_hand(self, version: Version) -> bool:
+        then = version.aliases_then
+        return self._has_seen(version) or (then is not None and then.get(self.name) != self.holder)
+
+
+def read_model(client: MlflowClient, name: str) -> RegisteredModel:
+    """The registry's record of the model `name`, which has to exist."""
+    try:
+        return client.get_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        raise TrackstopError(
+            f"There is no registered model {name!r} in {redact(client.tracking_uri)}. "
+            "Pass the name that you gave to `register`."
+        ) from None
 
 
 def require_alias(alias: str) -> None:
@@ -114,13 +196,8 @@ def require_alias(alias: str) -> None:
     require(bool(ok), "alias", alias, expected)
 
 
-def _prefix(alias: str) -> str:
-    return f"trackstop.history.{alias}."
-
-
-def _parse(key: str, text: str) -> Move:
-    try:
-        fields = json.loads(text)
-        return Move(**{name: fields[name] for name in Move.__annotations__})
-    except (ValueError, TypeError, KeyError):
-        raise TrackstopError(f"The model's tag {key} is damaged: mend or delete it.") from None
+def _by_hand(version: int | None, previous: int | None) -> Move:
+    what = "moved" if version else "removed, or its version deleted,"
+    why = f"The alias was {what} outside trackstop."
+    newest = max(version or 0, previous or 0)
+    return Move("by hand", version, previous, at=None, score=None, newest=newest, why=why)

@@ -1,105 +1,125 @@
 """Which version should take an alias, and why. Nothing here changes the registry."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
 
-from trackstop.controllers.comparison import beats
+from trackstop.controllers.comparison import Mode, beats
+from trackstop.errors import TrackstopError
 from trackstop.registry.aliases import Alias
+from trackstop.registry.gates import Gates, Vetoes
+from trackstop.registry.moves import Scores
+from trackstop.registry.runs import Runs
 from trackstop.registry.versions import Version, Versions
+
+Verdict = Literal[
+    "promoted", "forced", "rolled back", "no better", "held back", "not comparable", "unchanged"
+]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The version that is to take the alias, or None if the alias stays, and a sentence on why."""
+    """A verdict and the sentences on why. `Promotion` describes the fields.
 
-    version: Version | None
+    Attributes:
+        version: The version that is to take the alias; None if the alias stays.
+    """
+
+    verdict: Verdict
     reason: str
+    version: Version | None = None
+    challenger: int | None = None
+    scores: Scores = field(default_factory=dict)
+    interval: tuple[float, float] | None = None
+
+    def adding(self, sentences: Iterable[str]) -> "Choice":
+        """The same choice, with more to say."""
+        return replace(self, reason=" ".join([self.reason, *sentences]))
 
 
-def choose_earlier(versions: Versions, alias: Alias) -> Choice:
-    """The latest earlier holder that still exists."""
-    for number in alias.earlier:
-        if earlier := versions.find(number):
-            return Choice(earlier, f"@{alias.name} goes back to {earlier}, which held it before.")
-    return Choice(None, f"No version that still exists held @{alias.name} earlier.")
+@dataclass(frozen=True)
+class Contest:
+    """An alias at one moment, and the rules by which a version may take it."""
+
+    alias: Alias
+    versions: Versions
+    runs: Runs
+    gates: Gates
+    min_gain: float
+
+    @cached_property
+    def holder(self) -> Version | None:
+        """The version that holds the alias."""
+        return None if self.alias.holder is None else self.versions.get(self.alias.holder)
+
+    @cached_property
+    def vetoes(self) -> Vetoes:
+        """What people have decided against."""
+        return Vetoes(self.alias)
+
+    @property
+    def stays(self) -> str:
+        """The start of a sentence that leaves the alias alone."""
+        name = self.alias.name
+        return f"@{name} stays with {self.holder}" if self.holder else f"@{name} has no holder"
+
+    def allowed(self, versions: Iterable[Version]) -> Iterator[Version]:
+        """Those of `versions` that are eligible and that nobody has decided against."""
+        return self.runs.eligible(each for each in versions if not self.vetoes.against(each))
+
+    def why_not_allowed(self, version: Version) -> str | None:
+        """Why `allowed` leaves out `version`, if it does."""
+        return self.vetoes.against(version) or self.runs.why_ineligible(version)
+
+    def beats_by_margin(self, new: float, old: float, mode: Mode) -> bool:
+        """Whether `new` is better than `old` by more than `min_gain`."""
+        # A gain of exactly the margin, as from 0.7 to 0.8 with 0.1, must not pass by rounding.
+        return beats(new, old, mode, min_delta=self.min_gain * (1 + 1e-9))
+
+    def held_back(self, version: Version, why: str) -> Choice:
+        """The refusal of a version that `force` would promote."""
+        fix = f"To promote it anyway, pass version={version.number} and force."
+        reason = f"{self.stays}: {version} is held back, as {why}. {fix}"
+        return Choice("held back", reason, challenger=version.number)
 
 
-def choose_named(
-    versions: Versions, alias: Alias, *, number: int, min_gain: float, force: bool
-) -> Choice:
-    """The version `number`, if it is eligible and either beats the holder or is forced."""
-    holder = _holder(versions, alias)
-    challenger = versions.get(number)
-    if number == alias.holder:
-        return Choice(None, f"@{alias.name} is already {challenger}.")
-    if problem := versions.why_ineligible(challenger):
-        return Choice(None, f"Version {number} is not eligible: {problem}.")
+def settle_named(contest: Contest, challenger: Version, *, force: bool) -> Choice | None:
+    """The outcome for a version that the user named, unless it depends on the scores."""
+    name, number = contest.alias.name, challenger.number
+    if number == contest.alias.holder:
+        return Choice("unchanged", f"@{name} is already {challenger}.")
+    if problem := contest.runs.why_ineligible(challenger):
+        return Choice("unchanged", f"Version {number} is not eligible: {problem}.")
     if force:
-        return Choice(challenger, f"@{alias.name} goes to {challenger}, by force.")
-    return _compare(challenger, holder, min_gain, alias.name)
+        scores = stored_scores(challenger, contest.holder)
+        return Choice(
+            "forced", f"@{name} goes to {challenger}, by force.", challenger, number, scores
+        )
+    veto = contest.vetoes.against(challenger)
+    return contest.held_back(challenger, veto) if veto else None
 
 
-def choose_best(versions: Versions, alias: Alias, *, min_gain: float) -> Choice:
-    """The best eligible version, if it beats the holder. The reason names any passed over."""
-    holder = _holder(versions, alias)
-    others = [version for version in versions.ranked if version.number != alias.holder]
-    comparable = [version for version in others if holder is None or version.basis == holder.basis]
-    rolled_back = alias.rolled_back
-    allowed = [version for version in comparable if version.number not in rolled_back]
-    best = versions.first_eligible(allowed)
-    if best is None and holder is None:
-        choice = Choice(None, f"@{alias.name} has no holder, and no version is eligible.")
-    elif best is None:
-        reason = f"@{alias.name} stays with {holder}: no comparable version is eligible."
-        choice = Choice(None, reason)
-    elif other := versions.first_eligible(each for each in allowed if each.basis != best.basis):
-        return Choice(None, _cannot_rank(alias.name, best, other))
+def choose_earlier(versions: Versions, alias: Alias, *, to: int | None) -> Choice:
+    """The earlier holder `to`, or else the latest one that still exists."""
+    if to is None:
+        earlier = next(filter(None, map(versions.find, alias.earlier)), None)
+    elif to == alias.holder:
+        return Choice("unchanged", f"@{alias.name} is already {versions.get(to)}.")
     else:
-        choice = _compare(best, holder, min_gain, alias.name)
-
-    sentences = [choice.reason]
-    if comparable and comparable[0] != best:
-        top = comparable[0]
-        why = "it was rolled back" if top.number in rolled_back else versions.why_ineligible(top)
-        sentences.append(f"Passed over {top}: {why}.")
-    if holder and choice.version is None and len(comparable) < len(others):
-        incomparable = [version for version in others if version.basis != holder.basis]
-        newest = max(incomparable, key=lambda version: version.number)
-        sentences.append(_cannot_compare(newest, holder))
-    return Choice(choice.version, " ".join(sentences))
-
-
-def _holder(versions: Versions, alias: Alias) -> Version | None:
-    return None if alias.holder is None else versions.get(alias.holder)
+        earlier = versions.get(to)
+        if all(move.version != to for move in alias.timeline):
+            raise TrackstopError(
+                f"Version {to} has never held @{alias.name}: `trackstop history` lists those that "
+                f"have. To give it the alias, promote with version={to} and force."
+            )
+    if earlier is None:
+        return Choice("unchanged", f"No version that still exists held @{alias.name} earlier.")
+    reason = f"@{alias.name} goes back to {earlier}, which held it before."
+    scores = stored_scores(earlier, versions.find(alias.holder) if alias.holder else None)
+    return Choice("rolled back", reason, earlier, earlier.number, scores)
 
 
-def _compare(challenger: Version, holder: Version | None, min_gain: float, alias: str) -> Choice:
-    if holder is None:
-        return Choice(challenger, f"@{alias} goes to {challenger}; it had no holder.")
-    stays = f"@{alias} stays with {holder}"
-    new, old = challenger.score, holder.score
-    if new is None or old is None or new.basis != old.basis:
-        return Choice(None, f"{stays}. {_cannot_compare(challenger, holder)}")
-    # A gain of exactly the margin, as from 0.7 to 0.8 with 0.1, must not pass by a rounding error.
-    if beats(new.value, old.value, new.basis.mode, min_delta=min_gain * (1 + 1e-9)):
-        return Choice(challenger, f"@{alias} goes to {challenger}, which beats {holder}.")
-    gain = new.basis.order(old.value) - new.basis.order(new.value)
-    if gain > 0:
-        too_little = f"gains {gain:.6g}, not more than min_gain {min_gain:g}"
-        return Choice(None, f"{stays}: {challenger} {too_little}.")
-    return Choice(None, f"{stays}: {challenger} is no better.")
-
-
-def _cannot_rank(alias: str, one: Version, other: Version) -> str:
-    return (
-        f"@{alias} has no holder, and the versions cannot be ranked: version {one.number} is "
-        f"scored by {one.basis}, version {other.number} by {other.basis}. "
-        "Name the version to start with."
-    )
-
-
-def _cannot_compare(challenger: Version, holder: Version) -> str:
-    held = f"by {holder.basis}" if holder.basis else "not at all, as trackstop did not register it"
-    return (
-        f"Version {challenger.number} cannot be compared: it is scored by {challenger.basis}, and "
-        f"the holder {held}. To replace the holder anyway, name a version and force it."
-    )
+def stored_scores(*versions: Version | None) -> Scores:
+    """The stored best value of each version that has one."""
+    return {v.number: {v.score.basis.monitor: v.score.value} for v in versions if v and v.score}

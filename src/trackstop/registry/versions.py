@@ -1,30 +1,44 @@
-"""A registered model's versions: their scores, and which of them may be promoted."""
+"""A registered model's versions, as the registry lists them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
+import msgspec
 from mlflow import MlflowClient
-from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from trackstop.errors import TrackstopError
 from trackstop.store import names
 from trackstop.store.connection import every
-from trackstop.store.queries import Basis, experiment_ids, finite, matching
+from trackstop.store.queries import Basis, finite, matching
 
-_RUNS_PER_REQUEST = 250
+# A version's tag: who held each of the model's aliases when the version was registered.
+ALIASES_THEN = "trackstop.aliases_at_registration"
+
+_REVIEW_KEY = re.compile(r"(?i)status|state|stage|review|approv|validat")
+_REFUSALS = ("rejected", "archived", "denied", "declined", "failed")
 
 
 @dataclass(frozen=True)
 class Score:
-    """A best value, and what it measures."""
+    """A best value, what it measures, and a digest of the validation inputs if it is known."""
 
     value: float
     basis: Basis
+    fingerprint: str | None = None
+
+    @property
+    def group(self) -> tuple[Basis, str | None]:
+        """What scores share that are known to be comparable. A label outranks the fingerprint."""
+        return self.basis, self.fingerprint if self.basis.dataset is None else None
+
+    def is_comparable(self, other: "Score") -> bool:
+        """Whether the two share a basis and, lacking a label, have no fingerprints that differ."""
+        (basis, mine), (other_basis, theirs) = self.group, other.group
+        return basis == other_basis and (mine is None or theirs is None or mine == theirs)
 
 
 @dataclass(frozen=True)
@@ -34,36 +48,69 @@ class Version:
     Attributes:
         number: Its number in the registry.
         score: None unless trackstop registered it.
-        run_id: The run that made it.
-        ineligible_because: What rules it out without a look at its run, if anything.
+        run_id: The run that made it; empty if it names none.
+        created: When, in milliseconds.
+        status: MLflow's status of its registration.
+        stage: Its stage, for teams that use stages.
+        source: Where its files came from.
+        tags: All of its tags.
     """
 
     number: int
     score: Score | None
     run_id: str
-    ineligible_because: str | None
+    created: int
+    status: str
+    stage: str | None
+    source: str
+    tags: Mapping[str, str]
 
     @classmethod
     def of(cls, stored: ModelVersion) -> "Version":
         """Read a version from the registry's record."""
-        basis, value = Basis.of(stored.tags), finite(stored.tags.get(names.BEST_VALUE))
-        score = None if basis is None or value is None else Score(value, basis)
-        reason = stored.tags.get(names.STOP_REASON)
-        problem = None
-        if score is None:
-            problem = "it has no score, as trackstop did not register it"
-        elif reason in names.INELIGIBLE:
-            problem = f"its run ended as {reason!r}"
-        elif stored.status != "READY":
-            problem = f"its status is {stored.status}"
-        elif not re.fullmatch(r"[\w-]+", stored.run_id or ""):  # It goes into a filter.
-            problem = "it names no run"
-        return cls(int(stored.version), score, stored.run_id or "", problem)
+        tags = stored.tags
+        basis, value = Basis.of(tags), finite(tags.get(names.BEST_VALUE))
+        fingerprint = tags.get(names.FINGERPRINT) or None
+        return cls(
+            number=int(stored.version),
+            score=None if basis is None or value is None else Score(value, basis, fingerprint),
+            run_id=stored.run_id or "",
+            created=stored.creation_timestamp or 0,
+            status=stored.status,
+            stage=stored.current_stage,
+            source=stored.source or "",
+            tags=tags,
+        )
 
     @property
-    def basis(self) -> Basis | None:
-        """What its score measures."""
-        return self.score.basis if self.score else None
+    def aliases_then(self) -> dict[str, int] | None:
+        """Who held each alias when it was registered; None if that is unknown."""
+        try:
+            return msgspec.json.decode(self.tags[ALIASES_THEN], type=dict[str, int])
+        except (KeyError, msgspec.DecodeError):
+            return None
+
+    @property
+    def model_id(self) -> str | None:
+        """The logged model that holds its files, if there is one."""
+        in_source = re.search(r"(?:^models:|/models)/(m-\w+)(?:/artifacts)?/?$", self.source)
+        return in_source[1] if in_source else self.tags.get(names.MODEL_ID)
+
+    @property
+    def refusal(self) -> str | None:
+        """How a reviewer has archived or rejected it, if one has."""
+        if self.stage == "Archived":
+            return "it is archived"
+        for key, text in self.tags.items():
+            value = (text or "").strip().lower()
+            is_verdict = value in _REFUSALS and _REVIEW_KEY.search(key)
+            if is_verdict or (value == "true" and key.lower() in _REFUSALS):
+                return f"it has the tag {key}={text}"
+        return None
+
+    def is_comparable(self, other: "Version") -> bool:
+        """Whether the stored scores of the two may be compared."""
+        return bool(self.score and other.score and self.score.is_comparable(other.score))
 
     def __str__(self) -> str:
         score = f" ({self.score.basis.monitor} {self.score.value:.6g})" if self.score else ""
@@ -71,17 +118,15 @@ class Version:
 
 
 class Versions:
-    """The versions of one model. Lists and runs are fetched in bulk, and once."""
+    """The versions of one model. They are listed in bulk, and once."""
 
     def __init__(self, client: MlflowClient, name: str) -> None:
-        self._client, self._name = client, name
-        # For each run that was fetched: why its versions are not eligible, if they are not.
-        self._run_problems: dict[str, str | None] = {}
+        self.client, self.name = client, name
 
     def find(self, number: int) -> Version | None:
         """The version as it is now; None if it never existed or was deleted."""
         try:
-            return Version.of(self._client.get_model_version(self._name, str(number)))
+            return Version.of(self.client.get_model_version(self.name, str(number)))
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None
@@ -90,53 +135,27 @@ class Versions:
     def get(self, number: int) -> Version:
         """The version, which has to exist."""
         if (version := self.find(number)) is None:
-            raise TrackstopError(f"The model {self._name!r} has no version {number}.")
+            raise TrackstopError(f"The model {self.name!r} has no version {number}.")
         return version
 
     @cached_property
-    def ranked(self) -> list[Version]:
-        """The scored versions; of those on one basis the best is first, and then the oldest."""
-        found = every(
-            self._client.search_model_versions, filter_string=matching("name", self._name)
-        )
-        versions = (Version.of(stored) for stored in found if stored.name == self._name)
-        keyed = {(v.score.basis.order(v.score.value), v.number): v for v in versions if v.score}
-        return [keyed[key] for key in sorted(keyed)]
+    def all(self) -> list[Version]:
+        """Every version, the newest first."""
+        query = matching("name", self.name)
+        stored = every(self.client.search_model_versions, filter_string=query)
+        found = {int(each.version): Version.of(each) for each in stored if each.name == self.name}
+        return [found[number] for number in sorted(found, reverse=True)]
 
-    def why_ineligible(self, version: Version) -> str | None:
-        """Why `version` may not be promoted; None if it may."""
-        if version.ineligible_because:
-            return version.ineligible_because
-        self._fetch_runs([version])
-        return self._run_problems[version.run_id]
-
-    def first_eligible(self, versions: Iterable[Version]) -> Version | None:
-        """The first of `versions` that is eligible."""
-        candidates = (version for version in versions if not version.ineligible_because)
-        while batch := list(islice(candidates, _RUNS_PER_REQUEST)):
-            self._fetch_runs(batch)
-            for version in batch:
-                if self._run_problems[version.run_id] is None:
-                    return version
-        return None
-
-    @cached_property
-    def _experiments(self) -> list[str]:
-        return experiment_ids(self._client)
-
-    def _fetch_runs(self, versions: Iterable[Version]) -> None:
-        ids = {version.run_id for version in versions} - self._run_problems.keys()
-        if not ids:
-            return
-        self._run_problems |= dict.fromkeys(ids, "its run was deleted")
-        listed = f"attributes.run_id IN ({','.join(map(repr, ids))})"
-        search = self._client.search_runs
-        for run in every(search, experiment_ids=self._experiments, filter_string=listed):
-            self._run_problems[run.info.run_id] = _run_problem(run)
+    def is_unchanged(self, version: Version) -> bool:
+        """Whether it still exists as its reviewers left it. If not, the list is fetched anew."""
+        current = self.find(version.number)
+        if current and current.refusal == version.refusal:
+            return True
+        vars(self).pop("all", None)
+        return False
 
 
-def _run_problem(run: Run) -> str | None:
-    if run.info.status in ("FAILED", "KILLED"):
-        return f"its run is {run.info.status}"
-    reason = run.data.tags.get(names.STOP_REASON)
-    return f"its run ended as {reason!r}" if reason in names.INELIGIBLE else None
+def best_first(versions: list[Version]) -> list[Version]:
+    """The scored ones of `versions`; on one basis the best is first, and then the oldest."""
+    keyed = {(v.score.basis.order(v.score.value), v.number): v for v in versions if v.score}
+    return [keyed[key] for key in sorted(keyed)]

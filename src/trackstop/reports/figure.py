@@ -27,48 +27,52 @@ _LOCK = threading.Lock()  # matplotlib is not thread-safe.
 
 @dataclass(frozen=True)
 class RunCurves:
-    """What the figure of a run shows. Every list has one item per check.
+    """What the figure of a run shows. Every list but `cuts` has one item per check.
 
     Attributes:
         title: The run's name.
         monitor: The name of the monitored metric.
         values: The monitor; may hold NaN and infinity.
         training: The other metrics, NaN where absent.
-        rates: The learning rate of the first parameter group; empty without an optimizer.
+        cuts: Each cut of the rate, as the first check that trained with it and the new rate.
         counters: The patience counter.
         epochs: The epoch of each check.
         best_index: The best check, if there is one.
         reason: Why training ended.
+        steps: The step of each check, if the run counts steps.
     """
 
     title: str
     monitor: str
     values: list[float]
     training: dict[str, list[float]]
-    rates: list[float]
+    cuts: list[tuple[int, float]]
     counters: list[int]
     epochs: list[int]
     best_index: int | None
     reason: str
+    steps: list[int] | None = None
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The monitor of one run in a comparison, by check."""
+    """The monitor of a run by `unit`, "check" or "step"; or its mean and `spread` over runs."""
 
     label: str
-    checks: Sequence[int]
+    x: Sequence[int]
     values: Sequence[float]
     best_value: float
+    unit: str = "check"
+    spread: Sequence[float] | None = None
 
 
 def draw_run(curves: RunCurves) -> tuple[str, bytes]:
     """Return the file name and content of a run's figure. Safe to call from several threads."""
     with _figure(8, 4.2) as figure:
         axes = _axes(figure, (0.08, 0.12, 0.59, 0.79), curves.title)
-        by_epoch = len(set(curves.epochs)) == len(curves.values)
-        x = np.array(curves.epochs if by_epoch else range(len(curves.values)), dtype=float)
-        axes.set_xlabel("epoch" if by_epoch else "check")
+        unit, places = _x_axis(curves)
+        x = np.array(places, dtype=float)
+        axes.set_xlabel(unit)
         lines = {curves.monitor: _finite(curves.values)}
         lines |= {name: _finite(curves.training[name]) for name in _on_other_splits(curves)}
         for (name, y), color in zip(lines.items(), (_BLUE, *_OTHER_SPLIT_COLORS), strict=False):
@@ -95,12 +99,15 @@ def draw_overlay(panels: Mapping[str, Sequence[Curve]], file: Path) -> None:
         share = 1 / len(panels)
         for row, (title, curves) in enumerate(panels.items(), 1):
             axes = _axes(figure, (0.08, 1 - (row - 0.12) * share, 0.6, 0.79 * share), title)
-            axes.set_xlabel("check")
+            axes.set_xlabel(curves[0].unit)
             series = [_finite(curve.values) for curve in curves]
             for curve, y in zip(curves, series, strict=True):
                 label = f"{_text(curve.label, 26)}: {curve.best_value:.4g}"
                 best = np.flatnonzero(y == curve.best_value)[:1].tolist()
-                axes.plot(curve.checks, y, marker="o", markevery=best, label=label)
+                (line,) = axes.plot(curve.x, y, marker="o", markevery=best, label=label)
+                if curve.spread is not None:
+                    low, high = y - _finite(curve.spread), y + _finite(curve.spread)
+                    axes.fill_between(curve.x, low, high, color=line.get_color(), alpha=0.15, lw=0)
             _scale(axes, series)
             _legend(axes)
         figure.savefig(file)
@@ -111,6 +118,15 @@ def _figure(width: float, height: float) -> Iterator[Figure]:
     """A figure that the user's matplotlibrc (TeX, tight layout, fonts) cannot break or slow."""
     with _LOCK, matplotlib.style.context(["default", _STYLE]):
         yield Figure((width, height), dpi=100)
+
+
+def _x_axis(curves: RunCurves) -> tuple[str, Sequence[int]]:
+    """The unit and the place of each check: its step, its epoch if that is its own, or its index."""
+    if curves.steps:
+        return "step", curves.steps
+    if len(set(curves.epochs)) == len(curves.values):
+        return "epoch", curves.epochs
+    return "check", range(len(curves.values))
 
 
 def _axes(figure: Figure, box: tuple[float, float, float, float], title: str) -> Axes:
@@ -141,15 +157,16 @@ def _scale(axes: Axes, series: Sequence[_Series]) -> None:
 def _mark(axes: Axes, x: _Series, curves: RunCurves) -> None:
     """Add the best check, the last patience window, the rate cuts and the stop."""
     if (best := curves.best_index) is not None:
-        label = f"best: {curves.values[best]:.4g}, epoch {curves.epochs[best]}"
+        place = f"step {curves.steps[best]:,}" if curves.steps else f"epoch {curves.epochs[best]}"
+        label = f"best: {curves.values[best]:.4g}, {place}"
         y = _finite([curves.values[best]])
         axes.plot(x[best], y, "o", color=_GREEN, markersize=8, zorder=3, label=label)
     if misses := curves.counters[-1]:
         start = x[max(len(x) - 1 - misses, 0)]
         axes.axvspan(start, x[-1], color=_AMBER, alpha=0.2, lw=0, label=f"patience used: {misses}")
     by_height = axes.get_xaxis_transform()
-    if len(cuts := _cuts(curves.rates)):
-        label = f"rate cut, last to {curves.rates[cuts[-1]]:.3g}"
+    if cuts := [check for check, _ in curves.cuts]:
+        label = f"rate cut, last to {curves.cuts[-1][1]:.3g}"
         axes.plot(x[cuts], np.full(len(cuts), 0.97), "kv", ms=5, transform=by_height, label=label)
     if len(not_finite := x[~np.isfinite(curves.values)]):
         y = np.full(len(not_finite), 0.03)
@@ -177,20 +194,6 @@ def _legend(axes: Axes, right: Axes | None = None) -> None:
     # Given explicitly, a label that starts with an underscore is not dropped.
     labels = [f" {handle.get_label()}" for handle in handles]
     axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.06 if right else 1.01, 1))
-
-
-def _cuts(rates: Sequence[float]) -> NDArray[np.intp]:
-    """The checks that trained with a rate well below what a smooth schedule would have given."""
-    with np.errstate(all="ignore"):
-        drops = -np.diff(np.log(np.array(rates, dtype=float)))
-    drops = np.where(np.isfinite(drops), np.maximum(drops, 0), 0)
-    # Each drop is compared with its neighbours. At either end, the one neighbour counts twice.
-    if len(drops) < 2:
-        smaller_neighbour = np.zeros_like(drops)
-    else:
-        padded = np.pad(drops, 1, mode="reflect")
-        smaller_neighbour = np.minimum(padded[:-2], padded[2:])
-    return np.flatnonzero(drops > 2 * smaller_neighbour + 0.04) + 1
 
 
 def _on_other_splits(curves: RunCurves) -> list[str]:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import cast
 
 from mlflow import MlflowClient
-from mlflow.entities import Experiment
+from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
 from trackstop.controllers.comparison import Mode
 from trackstop.errors import TrackstopError
-from trackstop.store import names
+from trackstop.store import failures, names
 from trackstop.store.connection import every
 from trackstop.store.uris import redact
 
@@ -54,6 +54,19 @@ def finite(stored: str | float | None) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def metric_at_best(metrics: Mapping[str, float], key: str) -> float | None:
+    """A run's metric at its best check; if it is no check's metric, its last value."""
+    at_best = names.mlflow_key(f"at_best/{key}")
+    return finite(metrics.get(at_best if at_best in metrics else names.mlflow_key(key)))
+
+
+def counts_steps(run: Run) -> bool:
+    """Whether a run's checks are stored at their steps, rather than numbered from 0."""
+    return names.BEST_STEP in run.data.tags or (
+        names.MONITOR in run.data.tags and "best_step" in run.data.metrics
+    )
+
+
 def matching(field: str, text: str) -> str:
     """A filter that finds `text` in `field`, whatever it contains.
 
@@ -76,7 +89,18 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        raise TrackstopError(f"The request to MLflow failed: {redact(error.message)}") from None
+        message = f"The request to MLflow failed: {redact(error.message)}"
+        if is_denied(error):
+            message += (
+                "\nYour login lacks a permission, or is missing or wrong. Set "
+                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+            )
+        raise TrackstopError(message) from None
+
+
+def is_denied(error: MlflowException) -> bool:
+    """Whether the server refused the login, or the right to do this."""
+    return failures.code(error) in ("PERMISSION_DENIED", "UNAUTHENTICATED", 401, 403)
 
 
 def choose_experiment(client: MlflowClient, name: str | None) -> Experiment | None:

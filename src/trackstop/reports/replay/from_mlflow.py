@@ -12,7 +12,13 @@ from trackstop.errors import TrackstopError
 from trackstop.reports.replay.recording import Curve, Recording
 from trackstop.store import names
 from trackstop.store.connection import connect, every
-from trackstop.store.queries import Basis, choose_experiment, plain_errors, read_points
+from trackstop.store.queries import (
+    Basis,
+    choose_experiment,
+    counts_steps,
+    plain_errors,
+    read_points,
+)
 
 T = TypeVar("T")
 
@@ -96,4 +102,4 @@ def _curve(client: MlflowClient, run: Run, monitor: str) -> Curve:
         # `mlflow.log_metric` without a step puts a whole curve at step 0, in order of time.
         values = [point.value for point in client.get_metric_history(run_id, key)]
     complete = run.data.tags.get(names.STOP_REASON) == "completed"
-    return Curve(run.info.run_name, values, complete)
+    return Curve(run.info.run_name, values, complete, [*points] if counts_steps(run) else None)

@@ -37,6 +37,7 @@ class Verdict:
         winner_missed_share: The same for the best of all runs.
         unjudged: The runs whose record ends, perhaps early, before the rule would have fired.
             They count as spending all of their checks and missing nothing.
+        steps: The steps that those checks took, if the runs count steps.
     """
 
     rule: str
@@ -48,6 +49,7 @@ class Verdict:
     missed_share: float
     winner_missed_share: float
     unjudged: int
+    steps: int | None = None
 
 
 def judge(recording: Recording) -> list[Verdict]:
@@ -94,6 +96,7 @@ def _verdict(recording: Recording, text: str, setting: float, rules: list[StopRu
         missed_share=missed / total_gain,
         winner_missed_share=(min(kept) - min(bests)) / total_gain,
         unjudged=len([curve for curve in used_up if not curve.complete]),
+        steps=recording.steps_until(spent),
     )
 
 

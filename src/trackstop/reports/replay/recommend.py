@@ -24,6 +24,7 @@ class Advice:
         recommended: The cheapest rule that serves every run, if one is within the tolerance.
         recommended_for_sweep: A pruning rule that is cheaper still, and keeps the best run.
         notes: Sentences on what the record cannot show.
+        steps: The steps that the runs trained, if they count steps.
     """
 
     monitor: str
@@ -35,6 +36,7 @@ class Advice:
     recommended: Verdict | None
     recommended_for_sweep: Verdict | None
     notes: list[str]
+    steps: int | None = None
 
 
 def advise(recording: Recording, tolerance: float = 0.01) -> Advice:
@@ -68,6 +70,7 @@ def advise(recording: Recording, tolerance: float = 0.01) -> Advice:
         recommended=for_each_run,
         recommended_for_sweep=for_sweep,
         notes=_notes(usable, verdicts, left_out=len(recording.curves) - len(curves)),
+        steps=usable.steps,
     )
 
 

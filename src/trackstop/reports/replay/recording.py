@@ -15,11 +15,13 @@ class Curve:
         name: The run or file.
         values: The values; may hold NaN and infinity.
         complete: Whether the run is known to have trained for as long as it was allowed to.
+        steps: The step of each check, if the run counts steps.
     """
 
     name: str
     values: Sequence[float]
     complete: bool = False
+    steps: Sequence[int] | None = None
 
     @property
     def finite(self) -> list[float]:
@@ -34,3 +36,14 @@ class Recording:
     monitor: str
     mode: Mode
     curves: Sequence[Curve]
+
+    def steps_until(self, checks: Sequence[int]) -> int | None:
+        """The steps that all runs train for so many checks each; None unless all count steps."""
+        pairs = zip(self.curves, checks, strict=True)
+        steps = [curve.steps[count - 1] for curve, count in pairs if curve.steps]
+        return sum(steps) if len(steps) == len(self.curves) else None
+
+    @property
+    def steps(self) -> int | None:
+        """The steps that all runs trained up to their last check; None unless all count steps."""
+        return self.steps_until([len(curve.values) for curve in self.curves])

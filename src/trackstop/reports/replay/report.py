@@ -15,6 +15,8 @@ def show(advice: Advice) -> None:
         console.width = 1000  # A pipe or a log gets one line per rule.
     runs = "1 run" if advice.runs == 1 else f"{advice.runs:,} runs"
     title = f"{advice.monitor!r} ({advice.mode}): {runs}, {advice.checks:,} checks recorded"
+    if advice.steps is not None:
+        title += f" in {advice.steps:,} steps"
     console.print(title, style="bold")
     console.print(_table(advice))
     console.print()
@@ -23,9 +25,11 @@ def show(advice: Advice) -> None:
 
 
 def _table(advice: Advice) -> Table:
-    titles = ["checks", "spent", "missed", "of gain", "winner", "unjudged"]
+    titles = ["checks", "steps", "spent", "missed", "of gain", "winner", "unjudged"]
     if advice.runs == 1:
         titles.remove("winner")
+    if advice.steps is None:
+        titles.remove("steps")
     table = Table(
         Column("rule", overflow="fold"),
         *(Column(title, justify="right", no_wrap=True) for title in titles),
@@ -45,6 +49,7 @@ def _table(advice: Advice) -> Table:
 def _cells(verdict: Verdict) -> dict[str, str]:
     return {
         "checks": f"{verdict.checks:,}",
+        "steps": f"{verdict.steps or 0:,}",
         "spent": f"{verdict.checks_share:.0%}",
         "missed": f"{verdict.missed:.3g}",
         "of gain": f"{verdict.missed_share:.1%}",
@@ -56,7 +61,7 @@ def _cells(verdict: Verdict) -> dict[str, str]:
 def _recommendations(advice: Advice) -> list[str]:
     if pick := advice.recommended:
         sentences = [
-            f"Recommended: stop={pick.rule}. It spends {pick.checks_share:.0%} of the checks and "
+            f"Recommended: stop={pick.rule}. It spends {_cost(pick, advice)} and "
             f"misses {pick.missed_share:.1%} of the gain."
         ]
     else:
@@ -66,7 +71,12 @@ def _recommendations(advice: Advice) -> list[str]:
         ]
     if pick := advice.recommended_for_sweep:
         sentences.append(
-            f"If only the best run matters: stop={pick.rule}. It spends {pick.checks_share:.0%} "
-            f"of the checks, and the winner misses {pick.winner_missed_share:.1%} of the gain."
+            f"If only the best run matters: stop={pick.rule}. It spends {_cost(pick, advice)}, "
+            f"and the winner misses {pick.winner_missed_share:.1%} of the gain."
         )
     return sentences
+
+
+def _cost(verdict: Verdict, advice: Advice) -> str:
+    steps = "" if verdict.steps is None else f" ({verdict.steps:,} of {advice.steps:,} steps)"
+    return f"{verdict.checks_share:.0%} of the checks{steps}"

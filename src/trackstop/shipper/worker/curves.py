@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from trackstop.journal import records
 from trackstop.reports.figure import RunCurves
+from trackstop.reports.rate_cuts import Recorded, find_cuts
 
 _MOST_SERIES = 12
 
@@ -15,9 +16,10 @@ class _Row:
     """What the figure needs of one check. `others` are the likeliest further metrics to show."""
 
     value: float
-    rate: float | None
+    rate_changes: tuple[records.RateChange, ...]
     patience_counter: int
     epoch: int
+    step: int | None
     others: dict[str, float]
 
 
@@ -41,9 +43,10 @@ class Curves:
             likeliest = sorted(series, key=lambda key: ("train" not in key, "loss" not in key))
             self._rows[record.index] = _Row(
                 record.value,
-                record.rates[0] if record.rates else None,
+                tuple(record.rate_changes or ()),
                 int(record.patience_counter),
                 record.epoch,
+                record.step,
                 {key: series[key] for key in likeliest[:_MOST_SERIES]},
             )
             self._sums.clear()
@@ -58,14 +61,21 @@ class Curves:
         keys = dict.fromkeys(key for row in rows for key in row.others if key != start.monitor)
         shown = list(keys)[:_MOST_SERIES]
         best = end.best.index if end.best else None
+        changes = [
+            Recorded(check, row.epoch, change)
+            for check, row in enumerate(rows)
+            for change in row.rate_changes
+        ]
+        steps = [row.step for row in rows if row.step is not None]
         return RunCurves(
             title=start.name or start.experiment or start.monitor,
             monitor=start.monitor,
             values=[row.value for row in rows],
             training={key: [row.others.get(key, math.nan) for row in rows] for key in shown},
-            rates=[row.rate for row in rows if row.rate is not None],
+            cuts=find_cuts(changes, rows[0].epoch),
             counters=[row.patience_counter for row in rows],
             epochs=[row.epoch for row in rows],
             best_index=indices.index(best) if best in self._rows else None,
             reason=end.reason,
+            steps=steps if len(steps) == len(rows) else None,
         )

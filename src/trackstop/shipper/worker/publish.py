@@ -1,14 +1,27 @@
 """Logging a packaged model and registering it, each exactly once."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 
+from trackstop.registry.versions import ALIASES_THEN
 from trackstop.shipper.worker.remote_run import RemoteRun
 from trackstop.store import failures, names
+
+_LONGEST_TAG = 1000  # What every registry takes.
+
+
+def logged_model_name(name: str) -> str:
+    """The registered name, without the characters that MLflow forbids in a logged model's.
+
+    >>> logged_model_name("shop.demand 2%")
+    'shop_demand 2_'
+    """
+    return re.sub(r"""[/:.%"']""", "_", name)
 
 
 @dataclass
@@ -40,8 +53,8 @@ class Publication:
         run = self.run
 
         def create() -> str:
-            tags = dict(self.tags)
-            model = run.client.create_logged_model(run.experiment_id, "model", run.run_id, tags)
+            name, tags = logged_model_name(self.name), dict(self.tags)
+            model = run.client.create_logged_model(run.experiment_id, name, run.run_id, tags)
             self.location = model.artifact_location
             return model.model_id
 
@@ -100,12 +113,18 @@ class Publication:
 
     def _create_version(self) -> str:
         client = self.run.client
+        holders: dict[str, int] = {}
         try:
             client.create_registered_model(self.name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
+            aliases = client.get_registered_model(self.name).aliases
+            holders = {alias: int(version) for alias, version in aliases.items()}
         tags = {**self.tags, names.MODEL_ID: self.model_id}
+        # MLflow keeps no time for a move by hand. This tells `promote` which came first.
+        if len(holders_now := json.dumps(holders)) <= _LONGEST_TAG:
+            tags[ALIASES_THEN] = holders_now
         # A `models:/` source would be resolved through MLflow's global URI.
         version = client.create_model_version(
             self.name, self.location, self.run.run_id, tags, model_id=self.model_id

@@ -1,0 +1,80 @@
+"""A version's files, from the client's own store: MLflow's global URIs are not used or changed."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mlflow.artifacts
+import yaml
+
+from trackstop.errors import TrackstopError
+from trackstop.registry.versions import Versions
+from trackstop.store.failures import brief
+
+if TYPE_CHECKING:
+    from mlflow.pyfunc import PyFuncModel
+
+
+def read_signature(versions: Versions, number: int) -> dict[str, Any] | None:
+    """The signature in a version's MLmodel; None if it has no such file, or no signature."""
+    store = versions.client.tracking_uri
+    with _fetching(versions, number) as location, _scratch() as folder:
+        listed = mlflow.artifacts.list_artifacts(location, tracking_uri=store)
+        if not any(Path(file.path).name == "MLmodel" for file in listed):
+            return None
+        file = mlflow.artifacts.download_artifacts(
+            f"{location.rstrip('/')}/MLmodel", dst_path=folder, tracking_uri=store
+        )
+        signature: dict[str, Any] | None = yaml.safe_load(Path(file).read_bytes()).get("signature")
+        return signature
+
+
+@contextmanager
+def loaded(versions: Versions, number: int) -> Iterator["PyFuncModel"]:
+    """A version as a pyfunc model. Its code is forgotten afterwards, as the next has its own."""
+    from mlflow import pyfunc  # Slow to import.
+
+    with _scratch() as folder:
+        try:
+            with _fetching(versions, number) as location:
+                store = versions.client.tracking_uri
+                path = mlflow.artifacts.download_artifacts(
+                    location, dst_path=folder, tracking_uri=store
+                )
+                model = pyfunc.load_model(path)
+            yield model
+        finally:
+            _forget_code(folder)
+
+
+@contextmanager
+def _fetching(versions: Versions, number: int) -> Iterator[str]:
+    """Yield the artifact URI of a version, and explain any failure to use it."""
+    client = versions.client
+    location = client.get_model_version_download_uri(versions.name, str(number))
+    if location.startswith("models:/m-"):
+        location = client.get_logged_model(location.removeprefix("models:/")).artifact_location
+    try:
+        yield location
+    except Exception as error:  # Each artifact store and each flavor has exceptions of its own.
+        raise TrackstopError(
+            f"The files of version {number} cannot be loaded ({brief(error, client.tracking_uri)})."
+            " Get access to them and install what they need, or name a version and force it."
+        ) from error
+
+
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="trackstop-", ignore_cleanup_errors=True)
+
+
+def _forget_code(folder: str) -> None:
+    sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(folder)]
+    for name, module in list(sys.modules.items()):
+        # Not getattr, which makes a lazy module import things.
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folder):
+            del sys.modules[name]
+    importlib.invalidate_caches()

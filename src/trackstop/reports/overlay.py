@@ -1,0 +1,82 @@
+"""The curves of a comparison's best runs, or the mean curves of its best configurations."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from mlflow import MlflowClient
+
+from trackstop.errors import TrackstopError
+from trackstop.reports import figure
+from trackstop.reports.configurations import Configuration
+from trackstop.reports.params import differing_params, without_twins
+from trackstop.reports.ranking import Entry
+from trackstop.store import names
+from trackstop.store.queries import Basis, read_points
+
+_Line = tuple[str, float, Sequence[Entry]]
+"""A label, a best value, and the runs whose curves are averaged."""
+
+_MAX_CURVES = 10  # There are no more distinct colours.
+_MAX_PANELS = 12
+
+
+def plot_runs(client: MlflowClient, groups: Mapping[Basis, list[Entry]], file: Path) -> None:
+    """Draw the monitor of each group's best runs to `file`."""
+    lines: dict[Basis, list[_Line]] = {
+        basis: [(run.name, run.best_value, [run]) for run in runs if run.best_value is not None]
+        for basis, runs in groups.items()
+    }
+    _plot(client, lines, file)
+
+
+def plot_configurations(
+    client: MlflowClient, groups: Mapping[Basis, list[Configuration]], file: Path
+) -> None:
+    """Draw the mean and the spread of the monitor for each group's best configurations."""
+    lines: dict[Basis, list[_Line]] = {}
+    for basis, configurations in groups.items():
+        shown = configurations[:_MAX_CURVES]
+        params = [each.params for each in shown]
+        keys = without_twins(differing_params(params), params)
+        labels = [" ".join(f"{key}={each[key]}" for key in keys if key in each) for each in params]
+        lines[basis] = [
+            (label or "all runs", each.best_value, each.runs)
+            for label, each in zip(labels, shown, strict=True)
+        ]
+    _plot(client, lines, file)
+
+
+def _plot(client: MlflowClient, groups: Mapping[Basis, list[_Line]], file: Path) -> None:
+    panels: dict[str, list[figure.Curve]] = {}
+    for basis, lines in list(groups.items())[:_MAX_PANELS]:
+        shown, key = lines[:_MAX_CURVES], names.mlflow_key(basis.monitor)
+        # Steps and checks cannot share an axis, but every run has checks.
+        by_step = all(run.counts_steps for _, _, runs in shown for run in runs)
+        for label, best_value, runs in shown:
+            curves = [read_points(client, run.run_id, key) for run in runs]
+            if not by_step:
+                curves = [
+                    dict(enumerate(points.values())) if run.counts_steps else points
+                    for run, points in zip(runs, curves, strict=True)
+                ]
+            x, mean, spread = _average(curves)
+            curve = figure.Curve(label, x, mean, best_value, "step" if by_step else "check", spread)
+            panels.setdefault(str(basis), []).append(curve)
+    if not panels:
+        raise TrackstopError("There is nothing to plot: no run has a finite check yet.")
+    figure.draw_overlay(panels, file)
+
+
+def _average(
+    curves: Sequence[Mapping[int, float]],
+) -> tuple[list[int], list[float], list[float] | None]:
+    """The x, mean and standard deviation, as far as all runs reach: a mean of fewer would jump."""
+    curves = [points for points in curves if points] or [{}]
+    if len(curves) == 1:
+        return [*curves[0]], [*curves[0].values()], None
+    first, last = max(min(points) for points in curves), min(max(points) for points in curves)
+    x = sorted({place for points in curves for place in points if first <= place <= last})
+    with np.errstate(all="ignore"):
+        values = np.array([np.interp(x, [*points], [*points.values()]) for points in curves])
+        return x, values.mean(0).tolist(), values.std(0, ddof=1).tolist()

@@ -3,10 +3,11 @@ import io
 import json
 import os
 import socket
+import sys
 
 import pytest
 from click.testing import CliRunner
-from support.registry import Shelf
+from support.registry import Shelf, model_files
 
 from trackstop.cli import main
 
@@ -99,3 +100,103 @@ def test_a_server_that_is_down_is_an_error_without_the_password(monkeypatch):
     assert "The request to MLflow failed" in result.stderr
     assert "hunter2" not in result.output
     assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in os.environ
+
+
+def squeezed(text):
+    return [" ".join(line.split()) for line in text.splitlines() if line and line[0] != "─"]
+
+
+def test_the_table_over_seeds_has_metrics_no_twins_and_counts_what_it_left_out(shelf, client):
+    for rate, seed, value in [(0.1, 0, 0.25), (0.1, 1, 0.75), (0.2, 0, 0.9)]:
+        params = {"lr": rate, "optimizer.lr": rate, "seed": seed}
+        shelf.add(value, params=params, metrics={"a": 1, "b": 2})
+    client.create_run(shelf.experiment_id)
+    command = ["compare", shelf.name, "--over", "seed", "--metrics", "a,b"]
+    assert squeezed(trackstop(*command).stdout) == [
+        "val_loss (min)",
+        "# mean std n a a_std b b_std params",
+        "1 0.5 0.35355 2 1 0 2 0 lr=0.1",
+        "2 0.9 - 1 1 - 2 - lr=0.2",
+        "Left out 1 run that trackstop did not make.",
+    ]
+    result = trackstop(*command, "--json")
+    assert [row["std"] is None for row in json.loads(result.stdout)] == [False, True]
+    assert "Left out 1 run" in result.stderr
+
+
+def test_the_table_shows_steps_and_differing_fingerprints(shelf):
+    shelf.add(0.1, name="A", stride=500, fingerprint="a" * 32)
+    shelf.add(0.2, name="B", fingerprint="b" * 32)
+    lines = squeezed(trackstop("compare", shelf.name).stdout)
+    assert lines[1:3] == [
+        "# run best epoch step reason version fingerprint params",
+        "1 A 0.1 0 500 patience 1 aaaaaaaa",
+    ]
+    assert "2 different sets of data" in lines[-1]
+
+
+@pytest.mark.parametrize("place", ["nightly_scores", "nightly_scores.py"])
+def test_scores_that_cannot_be_compared_exit_with_4_until_they_are_evaluated(
+    shelf, client, tmp_path, monkeypatch, place
+):
+    (tmp_path / "nightly_scores.py").write_text(
+        "def score(model):\n"
+        "    print('scoring')\n"
+        "    return {'val_loss': model.predict([0]), 'recall': model.predict([0]).mean()}\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
+    shelf.add(0.5, fingerprint="a", source=model_files(tmp_path / "1", [2] * 20))
+    trackstop("promote", shelf.name)
+    shelf.add(0.9, fingerprint="b", source=model_files(tmp_path / "2", [1] * 20))
+    evaluate = ("--evaluate", f"{place}:score")
+    commands = [
+        ((), 4),
+        (("--dry-run",), 4),
+        (("--evaluate", place), 2),
+        (("--evaluate", f"{place}:tpyo"), 1),
+        (("--evaluate", f"no_{place}:score"), 1),
+        ((*evaluate, "--may-fall", "recall"), 2),
+        ((*evaluate, "--may-fall", "recall=0.5"), 3),
+    ]
+    codes = [(each, trackstop("promote", shelf.name, *each).exit_code) for each, _ in commands]
+    assert codes == commands
+    outcome = json.loads(trackstop("promote", shelf.name, *evaluate, "--json").stdout)
+    assert (outcome["verdict"], outcome["version"], outcome["interval"]) == ("promoted", 2, [1, 1])
+
+
+def test_the_history_is_a_table_in_which_a_reason_stays_text(shelf, client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "ann")
+    assert "never had a holder" in trackstop("history", shelf.name).stdout
+    shelf.add(0.4), shelf.add(0.5)
+    trackstop("promote", shelf.name)
+    trackstop("promote", shelf.name, "--version", "2", "--force", "--reason", "[red]fix\x1b[2J")
+    codes = [trackstop("rollback", shelf.name, "--to", "1").exit_code for _ in range(2)]
+    assert (codes, shelf.holder()) == ([0, 3], 1)
+    client.set_registered_model_alias(shelf.name, "champion", "2")
+    header, *rows = squeezed(trackstop("history", shelf.name).stdout)
+    assert header == "when (UTC) who what version score why"
+    assert [row.split(maxsplit=2)[2].partition(" @")[0] for row in rows[:3]] == [
+        "ann promote - > 1 0.4",
+        "ann force 1 > 2 0.5 [red]fix\\x1b[2J |",
+        "ann rollback 2 > 1 0.4",
+    ]
+    assert rows[3].startswith("- - by hand 1 > 2")
+    moves = json.loads(trackstop("history", shelf.name, "--json").stdout)
+    assert (moves[0]["when"][-6:], moves[3]["when"], moves[3]["version"]) == ("+00:00", None, 2)
+
+
+def test_clean_only_lists_unless_told_yes(shelf, client):
+    for value in (0.1, 0.2, 0.3):
+        shelf.add(value)
+    trackstop("promote", shelf.name)
+    assert trackstop("clean", shelf.name).exit_code == 2
+    assert trackstop("clean", shelf.name, "--keep", "1").stdout.splitlines() == [
+        "Keeping version 1: it holds @champion.",
+        "Would delete version 2.",
+        "Nothing was changed. Pass --yes to delete these 1.",
+    ]
+    assert "Deleted version 2." in trackstop("clean", shelf.name, "--keep", "1", "--yes").stdout
+    left = json.loads(trackstop("clean", shelf.name, "--keep", "0", "--json").stdout)
+    assert [(each["version"], each["deleted"]) for each in left] == [(1, False), (3, False)]

@@ -4,13 +4,17 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support.registry import Shelf
 
 import trackstop as ts
+from trackstop.reports.ui import prepare_links
 from trackstop.store import names
 from trackstop.store.connection import connect
 from trackstop.store.uris import sqlite_uri
@@ -25,6 +29,8 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+OUTCOME = ["Run Name", "best_val_loss", "best_epoch", names.STOP_REASON]
+DEMO_COLUMNS = [*OUTCOME, "dropout", "hidden", "images", "noise"]
 expect.set_options(timeout=60_000)
 
 
@@ -58,7 +64,12 @@ def runs(uri):
 def ui(folder, output):
     """The process of `trackstop ui`, and the address that it printed."""
     command = [*TRACKSTOP, "ui", "--no-browser", "--port", "0"]
-    with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        (folder / "terminal.txt").open("w") as terminal,
+        psutil.Popen(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=terminal, text=True
+        ) as process,
+    ):
         try:
             yield process, process.stdout.readline().strip()
         finally:
@@ -72,11 +83,14 @@ def tab(ui):
     root = ui[1].partition("#")[0]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 2000, "height": 1400})
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
         page.set_default_timeout(60_000)
         # MLflow's assistant may look for language models elsewhere.
         page.route(
             lambda url: not url.startswith(root) or "/assistant/" in url, lambda r: r.abort()
+        )
+        page.route(
+            "**/assistant/config", lambda r: r.fulfill(json={"providers": {}, "projects": {}})
         )
         yield page
         browser.close()
@@ -89,12 +103,32 @@ def page(tab, ui):
     return tab
 
 
-def column(page, key):
+def column(page, key, rows=4):
     """The cells of a column of the runs table, from the top; a name comes after its colour."""
     cells = page.locator(f'.ag-cell[col-id="{key}"]')
-    expect(cells).to_have_count(4)
+    expect(cells).to_have_count(rows)
     ordered = sorted(cells.all(), key=lambda cell: cell.bounding_box()["y"])
     return [cell.inner_text().split()[-1] for cell in ordered]
+
+
+def in_sight(page):
+    """The chosen columns that show in full without scrolling, from the left."""
+    expect(page.locator(".ag-cell[col-id^='metrics.']").first).to_be_visible()
+    table = page.locator(".ag-root").first.bounding_box()
+    headers = page.locator(".ag-header-cell[col-id*='`']").all()
+    boxes = {
+        header.get_attribute("col-id").split("`")[1]: header.bounding_box() for header in headers
+    }
+    right = table["x"] + table["width"]
+    shown = [key for key, box in boxes.items() if box["x"] + box["width"] <= right]
+    return sorted(shown, key=lambda key: boxes[key]["x"])
+
+
+def first_charts(page):
+    expect(page.locator(".js-plotly-plot .js-line").first).to_be_visible()
+    titles = page.get_by_role("heading", name=re.compile("loss|patience|accuracy|epoch")).all()
+    titles.sort(key=lambda title: (title.bounding_box()["y"], title.bounding_box()["x"]))
+    return [title.inner_text() for title in titles[:2]]
 
 
 def test_the_demo_promotes_the_winner_and_a_second_process_loads_it(output, runs, uri):
@@ -120,10 +154,35 @@ def test_the_ui_opens_on_the_ranking(page, runs):
     assert column(page, "params.`hidden`") == list(runs["hidden"])
 
 
+def test_a_new_user_sees_the_settings_and_keeps_them_after_a_refresh_and_back(page, ui):
+    page.evaluate("localStorage.clear()")
+    page.reload()
+    assert in_sight(page) == DEMO_COLUMNS
+    expect(page.get_by_text(re.compile("MLflow Assistant|saved view"))).to_have_count(0)
+    page.get_by_role("link", name="wide", exact=True).click()
+    expect(page.get_by_text("Logged models (1)")).to_be_visible()
+    page.go_back()
+    assert in_sight(page) == DEMO_COLUMNS
+    page.reload()
+    assert in_sight(page) == DEMO_COLUMNS
+    page.goto(ui[1].partition("?")[0])
+    assert in_sight(page) == DEMO_COLUMNS
+
+
+def test_the_charts_start_with_the_monitor_and_patience_in_distinct_colours(tab, ui):
+    tab.goto("about:blank")
+    tab.goto(f"{ui[1]}&compareRunsMode=CHART")
+    assert first_charts(tab) == ["val_loss", "patience_counter"]
+    lines = tab.locator(".js-plotly-plot").first.locator(".scatterlayer .js-line")
+    expect(lines).to_have_count(4)
+    assert len(set(lines.evaluate_all("lines => lines.map(line => line.style.stroke)"))) == 4
+
+
 def test_a_run_shows_why_it_ended_its_patience_chart_and_its_figure(page):
     page.get_by_role("link", name="overfit", exact=True).click()
     expect(page.get_by_text(re.compile("val_loss.* 7 checks")).first).to_be_visible()
     page.get_by_role("tab", name="Model metrics").click()
+    assert first_charts(page) == ["val_loss", "patience_counter"]
     page.get_by_placeholder("Search metric charts").fill("patience_counter")
     expect(page.get_by_role("heading", name="patience_counter")).to_be_visible()
     expect(page.locator(".js-plotly-plot .js-line").first).to_be_visible()
@@ -138,6 +197,7 @@ def test_a_run_shows_why_it_ended_its_patience_chart_and_its_figure(page):
 def test_the_best_run_leads_to_its_model_and_the_champion_alias(page, runs):
     page.get_by_role("link", name=runs["name"][0], exact=True).click()
     expect(page.get_by_text("Logged models (1)")).to_be_visible()
+    expect(page.locator("a[href*='/models/m-']").first).to_have_text(NAME)
     page.locator(f"a[href$='/models/{NAME}/versions/{runs['version'][0]}']").first.click()
     expect(page.get_by_text(re.compile(r"@\s*champion")).first).to_be_visible()
 
@@ -149,6 +209,41 @@ def test_the_ui_is_one_process_on_loopback(ui):
         assert answer.status == 200
     assert root.startswith("http://127.0.0.1:")
     assert process.children() == []
+
+
+def test_another_group_stays_apart_and_shows_its_live_run_and_a_small_rate(page, ui, uri):
+    assert in_sight(page) == DEMO_COLUMNS
+    shelf = Shelf(connect(uri), NAME)
+    for value, rate, reason in [(0.001, 9.87654321e-05, None), (0.002, 0.1, "patience")]:
+        options = {"dataset": "easy", "reason": reason, "register": False}
+        params = {"lr": rate, "optimizer.lr": rate}
+        shelf.add(value, params=params, metrics={"epoch": 7, "patience_counter": 2}, **options)
+    page.reload()
+    assert in_sight(page) == DEMO_COLUMNS
+    assert float(column(page, "metrics.`best_val_loss`")[0]) > 0.01
+
+    _, link = prepare_links(shelf.client, NAME).others.values()
+    page.goto(ui[1].partition("/#")[0] + link)
+    assert column(page, "params.`lr`", rows=2) == ["9.87654321e-05", "0.1"]
+    assert in_sight(page) == [*OUTCOME, "epoch", "patience_counter", "lr"]
+    assert column(page, "metrics.`patience_counter`", rows=2) == ["2", "2"]
+    expect(page.get_by_text("optimizer.lr")).to_have_count(0)
+    rate = page.locator(".ag-cell", has_text="e-05")
+    assert rate.evaluate(
+        "c => [c, ...c.querySelectorAll('*')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
+    page.go_back()
+    assert column(page, "params.`hidden`")
+    assert in_sight(page) == DEMO_COLUMNS
+
+
+def test_the_servers_tracebacks_go_to_a_log_and_leave_the_address_in_sight(ui, folder, runs):
+    missing = f"get-artifact?path=missing.png&run_uuid={runs['run_id'][0]}"
+    with pytest.raises(urllib.error.HTTPError):
+        urllib.request.urlopen(ui[1].partition("#")[0] + missing)
+    (line,) = (folder / "terminal.txt").read_text().splitlines()
+    log = Path(re.search(r"its log in (.*)\. Press", line)[1])
+    assert "Traceback" in log.read_text()
 
 
 def test_the_demo_can_be_run_again(folder, runs):

@@ -3,6 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 from mlflow.entities import Metric
+from support.registry import Shelf
 
 from trackstop.cli import main
 from trackstop.store import names
@@ -61,6 +62,19 @@ def test_runs_that_other_code_logged_are_read_in_order(add, name, stride):
     assert "needs a direction" in replay(name, "--monitor", "error").stderr
     found = advice(name, "--monitor", "error", "--mode", "min")
     assert (found["checks"], found["recommended"]["rule"]) == (40, "EarlyStopping(5)")
+
+
+def test_runs_that_count_steps_are_read_in_order_and_told_in_steps(client, name):
+    shelf = Shelf(client, name)
+    shelf.add(*DIP, stride=500, reason="completed")
+    found = advice(name)
+    pick = found["recommended"]
+    assert (found["steps"], pick["rule"], pick["steps"]) == (20_000, "EarlyStopping(5)", 5500)
+    text = replay(name).stdout
+    assert "40 checks recorded in 20,000 steps" in text
+    assert "(5,500 of 20,000 steps)" in text
+    shelf.add(*DIP, reason="completed")
+    assert "steps" not in replay(name).stdout
 
 
 def test_runs_that_are_not_comparable_are_not_mixed(add, name):

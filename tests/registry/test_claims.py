@@ -68,7 +68,7 @@ def test_the_claim_of_a_dead_promoter_expires(shelf, client, monkeypatch):
     ("stalls", "rival", "moves"),
     [
         ("before", 3, [(None, 1), (1, 3)]),
-        ("after", 3, [(None, 1), (2, 3)]),
+        ("after", 3, [(None, 1), (1, 2), (2, 3)]),
         ("after", None, [(None, 1), (1, 2)]),
     ],
 )
@@ -107,3 +107,5 @@ def test_a_failure_before_the_record_frees_the_lock_and_can_be_rolled_back(shelf
             ts.promote(shelf.name)
     assert not claims_left(shelf)
     assert (shelf.holder(), ts.rollback(shelf.name).version) == (3, 1)
+    moves = Alias.read(shelf.client, shelf.name, "champion").timeline
+    assert [move.action for move in moves] == ["promote", "promote", "rollback"]

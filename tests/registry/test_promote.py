@@ -5,14 +5,9 @@ from mlflow import MlflowClient
 from support.registry import Shelf
 
 import trackstop as ts
-from trackstop.registry import versions
+from trackstop.registry import runs
 from trackstop.registry.aliases import Alias
 from trackstop.store import names
-
-
-@pytest.fixture
-def shelf(client, name):
-    return Shelf(client, name)
 
 
 def champion(shelf, value, **options):
@@ -80,7 +75,7 @@ def test_runs_are_looked_up_in_batches(shelf, monkeypatch):
         shelf.add(0.1, status="FAILED")
     shelf.add(0.5)
     calls, search = [], MlflowClient.search_runs
-    monkeypatch.setattr(versions, "_RUNS_PER_REQUEST", 5)
+    monkeypatch.setattr(runs, "_RUNS_PER_REQUEST", 5)
     monkeypatch.delattr(MlflowClient, "get_run")
     monkeypatch.setattr(
         MlflowClient, "search_runs", lambda *a, **k: calls.append(k) or search(*a, **k)
@@ -144,7 +139,8 @@ def test_the_next_promotion_does_not_undo_a_rollback(shelf):
     ts.rollback(shelf.name)
     assert "rolled back" in ts.promote(shelf.name).reason
     champion(shelf, 0.4)
-    assert summary(ts.promote(shelf.name, version=2)) == (True, 2, 3)
+    assert summary(ts.promote(shelf.name, version=2)) == (False, 3, 3)
+    assert summary(ts.promote(shelf.name, version=2, force=True)) == (True, 2, 3)
     assert [ts.rollback(shelf.name).version for _ in range(2)] == [3, 1]
 
 
@@ -181,6 +177,12 @@ def test_names_with_quotes_stay_text(client, name, odd):
         {"min_gain": float("nan")},
         {"version": 0},
         {"force": True},
+        {"evaluate": "module:function"},
+        {"confidence": 95},
+        {"mode": "max"},
+        {"may_fall": 0.01},
+        {"may_rise": {"latency": -1}},
+        {"reason": "x" * 501},
     ],
 )
 def test_a_wrong_option_is_named(options):

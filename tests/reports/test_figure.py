@@ -41,7 +41,7 @@ def drawn(monkeypatch):
 
 def test_shows_both_curves_the_best_the_window_the_cut_and_the_stop(drawn):
     training = {"train_loss": [1, 0.5, 0.3, 0.2], "val_accuracy": [0.1, 0.2, 0.3, 0.4]}
-    run = curves([1, 0.5, 0.6, 0.7], training=training, rates=[0.1, 0.1, 0.1, 0.05])
+    run = curves([1, 0.5, 0.6, 0.7], training=training, cuts=[(3, 0.05)])
     assert drawn(replace(run, epochs=[4, 9, 14, 19])) == {
         "val_loss": [4, 9, 14, 19],
         "train_loss": [4, 9, 14, 19],
@@ -58,18 +58,10 @@ def test_an_accuracy_gets_the_training_loss_on_a_second_scale(drawn):
     assert "train_loss (right)" in shown
 
 
-@pytest.mark.parametrize(
-    ("rates", "cuts"),
-    [
-        ([1, 0.9, 0.81, 0.729, 0.6561], []),
-        ([1, 0.9, 0.405, 0.3645, 0.328], [2]),
-        ([1, 1, 0.5, 0.25, 0.25], [2, 3]),
-        ([0, 0.5, 1, 1, 1], []),
-    ],
-)
-def test_smooth_decay_and_warm_up_are_not_cuts(drawn, rates, cuts):
-    shown = drawn(curves([1.0] * 5, rates=rates))
-    assert [x for label, at in shown.items() if "rate cut" in label for x in at] == cuts
+def test_a_run_that_counts_steps_is_drawn_by_them(drawn):
+    shown = drawn(curves([1, 0.5, 0.6], steps=[500, 1000, 1500], cuts=[(2, 0.05)]))
+    assert shown["val_loss"] == [500, 1000, 1500]
+    assert (shown["best: 0.5, step 1,000"], shown["rate cut, last to 0.05"]) == ([1000], [1500])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +76,7 @@ def test_smooth_decay_and_warm_up_are_not_cuts(drawn, rates, cuts):
     ],
 )
 def test_any_curve_gives_an_image(values):
-    name, content = draw_run(curves(values, rates=[0.1] * len(values)))
+    name, content = draw_run(curves(values, cuts=[(0, 0.1)] if values else []))
     assert name == "training.png"
     assert Image.open(io.BytesIO(content)).size == (800, 420)
 

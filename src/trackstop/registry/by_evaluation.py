@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trackstop.errors import TrackstopError
-from trackstop.registry.choice import Choice, Contest
+from trackstop.registry.choice import Choice, Contest, Verdict
 from trackstop.registry.evaluation import Evaluated, Evaluator
 from trackstop.registry.paired import FEWEST_EXAMPLES, paired_gain
 from trackstop.registry.versions import Version, best_first
@@ -108,7 +108,7 @@ class _Judge:
         for each in filter(None, (holder, challenger)):
             if not np.isfinite(each.of(self.basis.monitor)).all():
                 problem = f"evaluate gave version {each.version.number} scores that are not finite"
-                verdict = "not comparable" if each is holder else "no better"
+                verdict: Verdict = "not comparable" if each is holder else "no better"
                 return Choice(verdict, f"{stays}: {problem}.", challenger=version.number)
         goes = f"@{name} goes to {self._named(challenger)}"
         if holder is None:

@@ -13,10 +13,14 @@ import yaml
 
 from trackstop.errors import TrackstopError
 from trackstop.registry.versions import Versions
+from trackstop.store.connection import default_setting
 from trackstop.store.failures import brief
 
 if TYPE_CHECKING:
     from mlflow.pyfunc import PyFuncModel
+
+# A bar for each small file would bury the verdict in a CI log. MLflow has no other switch.
+_PROGRESS_BAR = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
 
 
 def read_signature(versions: Versions, number: int) -> dict[str, Any] | None:
@@ -59,7 +63,8 @@ def _fetching(versions: Versions, number: int) -> Iterator[str]:
     if location.startswith("models:/m-"):
         location = client.get_logged_model(location.removeprefix("models:/")).artifact_location
     try:
-        yield location
+        with default_setting(_PROGRESS_BAR, "false"):
+            yield location
     except Exception as error:  # Each artifact store and each flavor has exceptions of its own.
         raise TrackstopError(
             f"The files of version {number} cannot be loaded ({brief(error, client.tracking_uri)})."

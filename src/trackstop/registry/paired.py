@@ -1,5 +1,6 @@
 """The paired test: what a challenger gains over the holder on the same examples."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,31 +46,25 @@ def paired_gain(gains: Array, confidence: float, tried: int) -> Gain:
     """
     examples = gains.shape[-1]
     tail = (1 - confidence) / (2 * tried)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        # For gains that are all alike, SciPy warns and gives NaN.
+        plain = stats.ttest_1samp(gains, 0, axis=-1).confidence_interval(1 - 2 * tail)
+        skew = np.nan_to_num(stats.skew(gains, axis=-1))
     mean, error = gains.mean(-1), stats.sem(gains, axis=-1)
     quantile = stats.t.isf(tail, examples - 1)
-    skew = _skewness(gains) / np.sqrt(examples)
+    doubt = np.sqrt(6 / examples)  # A sample may lack its tail: the skewness's standard error.
     # If k examples differ, chance alone has them all favour the challenger once in 2**k times.
     differing = np.count_nonzero(gains, axis=-1)
     return Gain(
         mean=mean,
-        low=mean - error * _widened(quantile, skew),
-        high=mean + error * _widened(quantile, -skew),
+        low=np.fmin(plain.low, mean - error * _skewed(quantile, skew - doubt, examples)),
+        high=np.fmax(plain.high, mean + error * _skewed(quantile, -skew - doubt, examples)),
         conclusive=(0.5**differing <= tail) & (examples >= FEWEST_EXAMPLES),
     )
 
 
-def _skewness(gains: Array) -> Array:
-    """Zero for gains that are all alike, of which SciPy's would warn."""
-    centred = gains - gains.mean(-1, keepdims=True)
-    spread = centred.std(-1, keepdims=True)
-    standard = np.divide(centred, spread, out=np.zeros_like(centred), where=spread > 0)
-    skewness: Array = (standard * standard * standard).mean(-1)
-    return skewness
-
-
-def _widened(quantile: float, skew: Array) -> Array:
-    """The quantile of the t statistic for this skewness of the mean, where that is larger."""
-    skew = np.minimum(skew, -1e-6)
-    corrected = 3 / skew * (np.cbrt(1 + skew * (quantile - skew / 6)) - 1)
-    widened: Array = np.maximum(quantile, corrected)
-    return widened
+def _skewed(quantile: float, skew: Array, examples: int) -> Array:
+    """An upper quantile of the t statistic, for a sample that is skewed to the left."""
+    of_mean = np.minimum(skew / np.sqrt(examples), -1e-6)
+    moved: Array = 3 / of_mean * (np.cbrt(1 + of_mean * (quantile - of_mean / 6)) - 1)
+    return moved

@@ -121,7 +121,7 @@ def _figure(width: float, height: float) -> Iterator[Figure]:
 
 
 def _x_axis(curves: RunCurves) -> tuple[str, Sequence[int]]:
-    """The unit and the place of each check: its step, its epoch if that is its own, or its index."""
+    """The unit and the place of each check: its step, an epoch of its own, or its index."""
     if curves.steps:
         return "step", curves.steps
     if len(set(curves.epochs)) == len(curves.values):

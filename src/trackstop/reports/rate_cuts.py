@@ -33,7 +33,7 @@ def find_cuts(recorded: Sequence[Recorded], first_epoch: int) -> list[tuple[int,
 
 
 def _unbroken(recorded: Iterable[Recorded]) -> Iterator[list[Recorded]]:
-    """Split changes wherever the rate rested for a check and for an epoch, if epochs are counted."""
+    """Split changes where the rate rested, unless it only waited for the end of the epoch."""
     series: list[Recorded] = []
     for each in recorded:
         if series and each.check - series[-1].check > 1 and each.epoch - series[-1].epoch != 1:

@@ -14,8 +14,11 @@ from trackstop.store.queries import Basis, matching
 _MAX_PARAMS = 12
 _MAX_VIEW = 5000  # MLflow's limit for an experiment's tag.
 _LONGEST_TEXT = 24  # Characters; a number has no more, so none is cut off.
-# The charts show ten runs. These are told apart with the commoner kinds of colour blindness too.
-_COLORS = ["#2272b4", "#e69f00", "#1a8a4a", "#c82d4c", "#9a6fc4", "#56b4e9", "#8c564b", "#e377c2", "#bcbd22", "#555555"]
+# One for each of the ten runs that the charts show.
+_COLORS = (
+    *("#2272b4", "#e69f00", "#1a8a4a", "#c82d4c", "#9a6fc4"),
+    *("#56b4e9", "#8c564b", "#e377c2", "#bcbd22", "#555555"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,12 @@ class View:
     def _state(self, most_params: int) -> mlflow_ui.State:
         entries, best = self.entries, names.best_key(self.basis.monitor)
         position = "best_step" if any(entry.counts_steps for entry in entries) else "best_epoch"
+        # The UI writes every digit, and an exponent only for the tiniest values, at the very end.
+        is_tiny = any(0 < abs(entry.best_value or 0) < 1e-6 for entry in entries)
+        digits = "1.2345678901234567e-10" if is_tiny else "0.00000123456"
         outcome = {
-            "attributes.`Run Name`": _width("Run Name", [e.name for e in entries], margin=75),
-            f"metrics.`{best}`": _width(best, ["0.000012345678"]),
+            "attributes.`Run Name`": _width("Run Name", [e.name for e in entries], margin=80),
+            f"metrics.`{best}`": _width(best, [digits]),
             f"metrics.`{position}`": _width(position),
             f"tags.`{names.STOP_REASON}`": 150,
         }
@@ -91,7 +97,7 @@ def _values(key: str, runs: Sequence[Mapping[str, str]]) -> list[str]:
 def _width(title: str, texts: Sequence[str] = (), margin: int = 28) -> int:
     """Pixels for a column, in steps so that one more run seldom changes them."""
     longest = min(max(map(len, texts), default=0), _LONGEST_TEXT)
-    needed = max(8 * longest + margin, 7 * min(len(title), _LONGEST_TEXT) + 32)
+    needed = max(7 * longest + margin, 6 * min(len(title), _LONGEST_TEXT) + 32)
     return -(-needed // 10) * 10
 
 

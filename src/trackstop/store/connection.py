@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -63,6 +63,19 @@ def every(search: Callable[..., "PagedList[T]"], **query: object) -> Iterator[T]
         yield from page
         if not (token := page.token):
             return
+
+
+@contextmanager
+def default_setting(variable: str, value: str) -> Iterator[None]:
+    """Set one of MLflow's environment variables within the block, unless the user has set it."""
+    if variable in os.environ:
+        yield
+        return
+    os.environ[variable] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(variable, None)
 
 
 def _is_built(file: Path) -> bool:

@@ -1,0 +1,7 @@
+import pytest
+from support.registry import Shelf
+
+
+@pytest.fixture
+def shelf(client, name):
+    return Shelf(client, name)

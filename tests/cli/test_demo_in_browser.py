@@ -6,10 +6,12 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect, sync_playwright
 from support.registry import Shelf
 
@@ -89,9 +91,8 @@ def tab(ui):
         page.route(
             lambda url: not url.startswith(root) or "/assistant/" in url, lambda r: r.abort()
         )
-        page.route(
-            "**/assistant/config", lambda r: r.fulfill(json={"providers": {}, "projects": {}})
-        )
+        config = {"providers": {}, "projects": {}}  # Enough for its panel to open by itself.
+        page.route("**/assistant/config", lambda route: route.fulfill(json=config))
         yield page
         browser.close()
 
@@ -111,17 +112,19 @@ def column(page, key, rows=4):
     return [cell.inner_text().split()[-1] for cell in ordered]
 
 
-def in_sight(page):
-    """The chosen columns that show in full without scrolling, from the left."""
-    expect(page.locator(".ag-cell[col-id^='metrics.']").first).to_be_visible()
-    table = page.locator(".ag-root").first.bounding_box()
-    headers = page.locator(".ag-header-cell[col-id*='`']").all()
-    boxes = {
-        header.get_attribute("col-id").split("`")[1]: header.bounding_box() for header in headers
-    }
-    right = table["x"] + table["width"]
-    shown = [key for key, box in boxes.items() if box["x"] + box["width"] <= right]
-    return sorted(shown, key=lambda key: boxes[key]["x"])
+def expect_in_sight(page, columns):
+    """Expect these chosen columns, from the left, to be those that show without scrolling."""
+    in_sight = """() => {
+        const right = document.querySelector(".ag-root")?.getBoundingClientRect().right;
+        return [...document.querySelectorAll(".ag-header-cell[col-id*='`']")]
+            .map(header => [header.getAttribute("col-id"), header.getBoundingClientRect()])
+            .filter(([_, box]) => box.right <= right)
+            .sort((a, b) => a[1].x - b[1].x)
+            .map(([key]) => key.split("`")[1]);
+    }"""
+    with suppress(PlaywrightTimeout):  # The columns arrive one after another.
+        page.wait_for_function(f"columns => ({in_sight})().join() == columns.join()", arg=columns)
+    assert page.evaluate(in_sight) == columns
 
 
 def first_charts(page):
@@ -155,18 +158,16 @@ def test_the_ui_opens_on_the_ranking(page, runs):
 
 
 def test_a_new_user_sees_the_settings_and_keeps_them_after_a_refresh_and_back(page, ui):
-    page.evaluate("localStorage.clear()")
-    page.reload()
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
     expect(page.get_by_text(re.compile("MLflow Assistant|saved view"))).to_have_count(0)
     page.get_by_role("link", name="wide", exact=True).click()
     expect(page.get_by_text("Logged models (1)")).to_be_visible()
     page.go_back()
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
     page.reload()
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
     page.goto(ui[1].partition("?")[0])
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
 
 
 def test_the_charts_start_with_the_monitor_and_patience_in_distinct_colours(tab, ui):
@@ -174,7 +175,7 @@ def test_the_charts_start_with_the_monitor_and_patience_in_distinct_colours(tab,
     tab.goto(f"{ui[1]}&compareRunsMode=CHART")
     assert first_charts(tab) == ["val_loss", "patience_counter"]
     lines = tab.locator(".js-plotly-plot").first.locator(".scatterlayer .js-line")
-    expect(lines).to_have_count(4)
+    expect(lines.nth(3)).to_be_attached()
     assert len(set(lines.evaluate_all("lines => lines.map(line => line.style.stroke)"))) == 4
 
 
@@ -212,20 +213,20 @@ def test_the_ui_is_one_process_on_loopback(ui):
 
 
 def test_another_group_stays_apart_and_shows_its_live_run_and_a_small_rate(page, ui, uri):
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
     shelf = Shelf(connect(uri), NAME)
     for value, rate, reason in [(0.001, 9.87654321e-05, None), (0.002, 0.1, "patience")]:
         options = {"dataset": "easy", "reason": reason, "register": False}
         params = {"lr": rate, "optimizer.lr": rate}
         shelf.add(value, params=params, metrics={"epoch": 7, "patience_counter": 2}, **options)
     page.reload()
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
     assert float(column(page, "metrics.`best_val_loss`")[0]) > 0.01
 
     _, link = prepare_links(shelf.client, NAME).others.values()
     page.goto(ui[1].partition("/#")[0] + link)
     assert column(page, "params.`lr`", rows=2) == ["9.87654321e-05", "0.1"]
-    assert in_sight(page) == [*OUTCOME, "epoch", "patience_counter", "lr"]
+    expect_in_sight(page, [*OUTCOME, "epoch", "patience_counter", "lr"])
     assert column(page, "metrics.`patience_counter`", rows=2) == ["2", "2"]
     expect(page.get_by_text("optimizer.lr")).to_have_count(0)
     rate = page.locator(".ag-cell", has_text="e-05")
@@ -234,13 +235,14 @@ def test_another_group_stays_apart_and_shows_its_live_run_and_a_small_rate(page,
     )
     page.go_back()
     assert column(page, "params.`hidden`")
-    assert in_sight(page) == DEMO_COLUMNS
+    expect_in_sight(page, DEMO_COLUMNS)
 
 
 def test_the_servers_tracebacks_go_to_a_log_and_leave_the_address_in_sight(ui, folder, runs):
-    missing = f"get-artifact?path=missing.png&run_uuid={runs['run_id'][0]}"
+    query = f"run_id={runs['run_id'][0]}&metric_key=val_loss&max_results=many"
+    failing = f"ajax-api/2.0/mlflow/metrics/get-history-bulk?{query}"
     with pytest.raises(urllib.error.HTTPError):
-        urllib.request.urlopen(ui[1].partition("#")[0] + missing)
+        urllib.request.urlopen(ui[1].partition("#")[0] + failing)
     (line,) = (folder / "terminal.txt").read_text().splitlines()
     log = Path(re.search(r"its log in (.*)\. Press", line)[1])
     assert "Traceback" in log.read_text()

@@ -50,7 +50,7 @@ def serve(
 
 
 def _log_to(file: Path) -> None:
-    """The UI asks for much that a local store lacks, and each refusal is logged as a traceback."""
+    """The UI asks for things that a local store lacks, and the server logs each as an error."""
     handler = logging.FileHandler(file, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.captureWarnings(True)

@@ -61,7 +61,6 @@ def table_state(widths: Mapping[str, int | None]) -> State:
     """The state of a runs table with these columns, in this order; None keeps MLflow's width."""
     columns = list(widths)
     given = {column: width for column, width in widths.items() if width}
-    given["runDateAndNestInfo"] = 130  # "Created", which cannot be left out.
     return {"selectedColumns": columns, "columnOrder": columns, "columnWidths": given}
 
 

@@ -71,7 +71,7 @@ class Gates:
         old = self._signature(holder.number) if holder else None
         new = self._signature(challenger.number) if old else None
         change = breaking_change(old, new) if old and new else None
-        return change and f"its signature would break the holder's clients, as {change}"
+        return change and f"its signature would break the holder's clients ({change})"
 
     def bounded_metrics(self, version: Version) -> dict[str, float]:
         """The stored values of the metrics that have a bound."""

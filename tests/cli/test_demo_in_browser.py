@@ -159,7 +159,8 @@ def test_the_ui_opens_on_the_ranking(page, runs):
 
 def test_a_new_user_sees_the_settings_and_keeps_them_after_a_refresh_and_back(page, ui):
     expect_in_sight(page, DEMO_COLUMNS)
-    expect(page.get_by_text(re.compile("MLflow Assistant|saved view"))).to_have_count(0)
+    expect(page.get_by_text("saved view")).to_have_count(0)
+    assert page.evaluate("localStorage['mlflow.assistant.panelOpen_v1']") != "true"
     page.get_by_role("link", name="wide", exact=True).click()
     expect(page.get_by_text("Logged models (1)")).to_be_visible()
     page.go_back()
@@ -226,7 +227,9 @@ def test_another_group_stays_apart_and_shows_its_live_run_and_a_small_rate(page,
     _, link = prepare_links(shelf.client, NAME).others.values()
     page.goto(ui[1].partition("/#")[0] + link)
     assert column(page, "params.`lr`", rows=2) == ["9.87654321e-05", "0.1"]
-    expect_in_sight(page, [*OUTCOME, "epoch", "patience_counter", "lr"])
+    expect_in_sight(
+        page, ["Run Name", "best_val_loss", names.STOP_REASON, "epoch", "patience_counter", "lr"]
+    )
     assert column(page, "metrics.`patience_counter`", rows=2) == ["2", "2"]
     expect(page.get_by_text("optimizer.lr")).to_have_count(0)
     rate = page.locator(".ag-cell", has_text="e-05")

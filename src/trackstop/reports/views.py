@@ -72,19 +72,19 @@ class View:
         # The UI writes every digit, and an exponent only for the tiniest values, at the very end.
         is_tiny = any(0 < abs(entry.best_value or 0) < 1e-6 for entry in entries)
         digits = "1.2345678901234567e-10" if is_tiny else "0.00000123456"
-        outcome = {
-            "attributes.`Run Name`": _width("Run Name", [e.name for e in entries], margin=80),
-            f"metrics.`{best}`": _width(best, [digits]),
-            f"metrics.`{position}`": _width(position),
-            f"tags.`{names.STOP_REASON}`": 150,
-        }
+        name_width = min(_width("Run Name", [entry.name for entry in entries], margin=80), 190)
+        value = {"attributes.`Run Name`": name_width, f"metrics.`{best}`": _width(best, [digits])}
+        place = {f"metrics.`{position}`": _width(position)}
+        reason = {f"tags.`{names.STOP_REASON}`": 150}
         progress = {f"metrics.`{key}`": _width(key) for key in ("epoch", "patience_counter")}
         runs = [entry.params for entry in entries]
         keys = without_twins(differing_params(runs), runs)[:most_params]
         params = {f"params.`{key}`": _width(key, _values(key, runs)) for key in keys}
-        # Progress matters while a run is live, and otherwise must not push the settings from sight.
-        is_live = any(entry.reason == "running" for entry in entries)
-        columns = outcome | (progress | params if is_live else params | progress)
+        # A narrow window must still show settings, so what matters less just now comes after them.
+        if any(entry.reason == "running" for entry in entries):
+            columns = value | reason | progress | params | place
+        else:
+            columns = value | place | reason | params | progress
         table = mlflow_ui.table_state({**columns, "attributes.`Models`": None})
         charts = mlflow_ui.charts_state([names.mlflow_key(self.basis.monitor), "patience_counter"])
         return self.search | table | charts

@@ -27,6 +27,7 @@ from .optim.regularizers import Dropout as Dropout
 from .optim.regularizers import ElasticNet as ElasticNet
 from .optim.regularizers import MaxNorm as MaxNorm
 from .packaging.options import Register as Register
+from .registry.history import history as history
 from .registry.promote import Promotion as Promotion
 from .registry.promote import promote as promote
 from .registry.promote import rollback as rollback

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from trackstop.controllers.combined import position_on_axis
 from trackstop.journal import records
 from trackstop.reports.figure import RunCurves
 from trackstop.reports.rate_cuts import Recorded, find_cuts
@@ -35,8 +36,9 @@ class Curves:
         """Take the next record into account."""
         if isinstance(record, records.Points):
             for key, _, _, value in record.points:
-                self._sums[key] += value
-                self._counts[key] += 1
+                if not key.startswith("system/"):
+                    self._sums[key] += value
+                    self._counts[key] += 1
         elif isinstance(record, records.Check):
             means = {key: total / self._counts[key] for key, total in self._sums.items()}
             series = means | record.metrics
@@ -66,7 +68,8 @@ class Curves:
             for check, row in enumerate(rows)
             for change in row.rate_changes
         ]
-        steps = [row.step for row in rows if row.step is not None]
+        counts_steps = any(row.step is not None for row in rows)
+        steps = [position_on_axis(index, self._rows[index].step) for index in indices]
         return RunCurves(
             title=start.name or start.experiment or start.monitor,
             monitor=start.monitor,
@@ -77,5 +80,5 @@ class Curves:
             epochs=[row.epoch for row in rows],
             best_index=indices.index(best) if best in self._rows else None,
             reason=end.reason,
-            steps=steps if len(steps) == len(rows) else None,
+            steps=steps if counts_steps else None,
         )

@@ -12,7 +12,7 @@ from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import require_choice
 from trackstop.store import names
 from trackstop.store.connection import every
-from trackstop.store.queries import read_points
+from trackstop.store.queries import counts_steps, read_points
 
 _RUNS_PER_REFRESH = 100
 _MAX_CHECKS = 1_000_000
@@ -103,7 +103,7 @@ class Siblings:
         if cached and cached[0] == stamp:
             return cached[1]
         points = read_points(self._client, run_id, self._key)
-        if "best_step" in run.data.metrics:
+        if counts_steps(run):
             steps = list(points)[:_MAX_CHECKS]
             curve = SiblingCurve([points[step] for step in steps], steps)
         else:  # Other code may log under the same key, at steps that are no check's index.

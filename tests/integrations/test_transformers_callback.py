@@ -32,7 +32,7 @@ def test_stops_and_registers_the_best_and_counts_no_other_evaluation(client, nam
     assert values(client, result.run_id, "eval_error") == [1.0, 0.5, 0.6, 0.7]
     assert values(client, result.run_id, "patience_counter") == [0, 0, 1, 2]
     assert values(client, result.run_id, "epoch") == [0, 1, 2, 3]
-    assert values(client, result.run_id, "evaluate/eval_error") == [0.1, 0.8]
+    assert series(client, result.run_id, "evaluate/eval_error") == [(0, 0.1), (16, 0.8)]
     assert [step for step, _ in series(client, result.run_id, "loss")] == [*range(2, 17, 2)]
     params = client.get_run(result.run_id).data.params
     assert params["learning_rate"] == "0.1"
@@ -240,4 +240,4 @@ def test_figures_and_test_metrics_reach_the_run(client, name, tmp_path, monkeypa
     assert series(client, run_id, "test_error") == [(4, 3.0)]
     assert "sample.txt" in [file.path for file in client.list_artifacts(run_id)]
     if logger == "elsewhere":
-        assert runs_of(client, f"{name}-2")[0].data.metrics["eval_error"] == 1.0
+        assert 1.0 in [each.data.metrics.get("eval_error") for each in runs_of(client, f"{name}-2")]

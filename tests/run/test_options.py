@@ -87,8 +87,8 @@ def test_a_run_is_used_only_inside_its_block(offline):
             run.check(0.5)
         with pytest.raises(ValueError, match="step=-1"):
             run.log(loss=1, step=-1)
-    with pytest.raises(ts.TrackstopError, match="restore_best"):
-        run.summary(accuracy=1)
+    with pytest.raises(ts.TrackstopError, match=r"run\.log inside"):
+        run.log(accuracy=1)
     with pytest.raises(ts.TrackstopError, match="entered once"), run:
         pass
 

@@ -40,10 +40,11 @@ def test_the_journal_names_exactly_the_files_that_are_there(directory, name):
     folder = folder_in(directory)
     files = History.of(folder.journal).files.values()
     assert sorted(file.role for file in files) == ["best", "model", "state"]
-    on_disk = {
-        path.name: checksum(path, names_in(path)) for path in folder.path.iterdir() if path.is_dir()
-    }
+    folders = [path for path in folder.path.iterdir() if path.is_dir() and path != folder.artifacts]
+    on_disk = {path.name: checksum(path, names_in(path)) for path in folders}
     assert {file.path: file.checksum for file in files} == on_disk
+    (copy,) = folder.artifacts.iterdir()
+    assert int(copy.name) == History.of(folder.journal).last_artifact
     assert [file.best.value for file in files if file.best] == [0.5]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from support.scripted import curve, small_model
 
 import trackstop as ts
@@ -109,3 +110,20 @@ def test_samples_have_the_gpus_and_count_on_after_a_resume(client, name, tmp_pat
     assert "system/gpu_1_power_usage_watts" not in metrics
     steps = [step for step, _ in curve(client, run.id, "system/system_memory_usage_megabytes")]
     assert steps == list(range(max(2, len(steps))))
+
+
+def test_a_version_carries_its_runs_params_tags_and_a_line(client, name, repository):
+    model = small_model().eval()
+    options = {"params": {"seed": 1}, "tags": {"team": "vision"}, "dataset": "v2", "name": "<b>"}
+    with ts.track(model, register=name, progress=False, **options) as run:
+        run.log_params({"rows": 9})
+        run.set_tags({"long": "x" * 7000})
+        model(torch.zeros(2, 3))
+        run.check(val_loss=0.25, step=40)
+    registered = client.get_model_version(name, 1)
+    assert registered.description == "val_loss 0.25 on v2, at step 40 of the run &lt;b>."
+    assert (registered.tags["team"], registered.tags["trackstop.best_step"]) == ("vision", "40")
+    assert len(registered.tags["mlflow.source.git.commit"]) == 40
+    logged = client.get_logged_model(registered.tags["trackstop.model_id"])
+    assert {"seed": "1", "rows": "9"}.items() <= logged.params.items()
+    assert {point.step for point in logged.metrics} == {40}

@@ -184,6 +184,18 @@ def test_a_loop_whose_logged_steps_start_again_is_told(offline, caplog):
     assert "weights of step 29, but 'loss' is logged at step 9" in warning
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_loop_over_a_loader_that_a_resume_would_restart_is_told(offline, caplog, is_saved):
+    class Stateful(torch.utils.data.DataLoader):
+        state_dict = load_state_dict = dict
+
+    loader = Stateful(range(100))
+    with ts.track(small_model(), resume="k", state=[loader] * is_saved, **offline) as run:
+        for _ in zip(run.steps(3), loader, strict=False):
+            run.check(val_loss=1.0)
+    assert ["first batch" in each for each in warnings_in(caplog)] == [True] * (not is_saved)
+
+
 @pytest.mark.parametrize("intervals", [(1, 10), (10, 1), (3, 7, 2)])
 def test_after_a_resume_a_point_is_a_repeat_only_at_a_recorded_step(client, name, intervals):
     logged = set()

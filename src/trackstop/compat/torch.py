@@ -4,6 +4,7 @@ What a run uses while it trains has a fallback. What only packaging uses may rai
 error becomes the reason why the model is not registered, and the best weights are kept.
 """
 
+import gc
 import importlib
 import math
 import sys
@@ -354,3 +355,19 @@ def share_state(target: nn.Module, source: nn.Module) -> None:
     """Give `target` the very parameters, buffers and children of `source`, under their names."""
     for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
         vars(target)[name] = vars(source)[name]
+
+
+def is_amid_a_data_loader() -> bool:
+    """Whether any DataLoader's iterator has batches left. It searches the heap, so ask once.
+
+    Nothing else knows of an iterator. If its names change, the answer is False.
+    """
+    iterator_class = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", ())
+    for each in gc.get_objects():
+        if issubclass(type(each), iterator_class) and (done := getattr(each, "_num_yielded", 0)):
+            try:
+                if done < len(each):
+                    return True
+            except TypeError:  # Its data set is a stream.
+                return True
+    return False

@@ -132,6 +132,8 @@ class Loop:
             self.loop_step = axis.begin_step()
             yield self.loop_step
             self._end_step()
+            if axis.epoch_is_over and position.epoch == 0 and self.resumable and self.ranks.lead:
+                resume_warnings.warn_if_batches_restart(self.options.objects.extras.values())
             if axis.epoch_is_over or axis.next_step == limit:
                 self._end_epoch()
 

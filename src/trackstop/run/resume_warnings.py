@@ -1,7 +1,11 @@
 """Warnings for step loops that a resume cannot bring back to where they were."""
 
 import logging
+from collections.abc import Iterable
 
+import torch
+
+from trackstop.compat.torch import is_amid_a_data_loader
 from trackstop.journal.points import SeriesState
 
 _log = logging.getLogger("trackstop")
@@ -16,6 +20,18 @@ def warn_of_own_steps() -> None:
         "step. %s",
         _FIX,
     )
+
+
+def warn_if_batches_restart(saved: Iterable[object]) -> None:
+    """Warn of a loader that is part of the way through, unless a source of data is `saved`."""
+    if any(isinstance(each, Iterable) and not isinstance(each, torch.nn.Module) for each in saved):
+        return
+    if is_amid_a_data_loader():
+        _log.warning(
+            "trackstop: a resume goes on at the right step, but your DataLoader would start again "
+            "from its first batch. Choose batches by the step or at random, or pass a loader with "
+            "a state_dict, such as torchdata's StatefulDataLoader, in state=."
+        )
 
 
 def warn_if_restarted(before: SeriesState, now: SeriesState) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 import shutil
 import traceback
 from collections import deque
@@ -16,7 +15,7 @@ from trackstop.controllers.combined import position_on_axis
 from trackstop.journal.receipt import Outcome
 from trackstop.journal.records import End, FileReady
 from trackstop.reports.figure import draw_run
-from trackstop.shipper.worker import batches
+from trackstop.shipper.worker import batches, descriptions
 from trackstop.shipper.worker.mlmodel import write_mlmodel
 from trackstop.shipper.worker.publish import Publication
 from trackstop.shipper.worker.reader import JournalReader
@@ -27,7 +26,6 @@ from trackstop.store import failures, names
 from trackstop.store.uris import local_path
 
 _DESCRIPTION = "mlflow.note.content"
-_SIGNATURE = "*Written by trackstop.*"
 _END_TAGS = (
     names.STOP_REASON,
     names.BEST_VALUE,
@@ -46,7 +44,7 @@ def reopen(run: RemoteRun) -> None:
     """Undo an ending, because the run has been resumed."""
     tags = run.client.get_run(run.run_id).data.tags
     for key in tags:
-        if key in _END_TAGS or (key == _DESCRIPTION and _is_ours(tags[key])):
+        if key in _END_TAGS or (key == _DESCRIPTION and descriptions.is_replaceable(tags[key])):
             run.client.delete_tag(run.run_id, key)
     if not run.receipt.address.adopted:
         run.client.update_run(run.run_id, status="RUNNING")
@@ -99,7 +97,10 @@ class Ending:
     def _read_run(self) -> None:
         stored = self._run.client.get_run(self._run.run_id)
         self._artifacts = stored.info.artifact_uri
-        self._may_describe = _is_ours(stored.data.tags.get(_DESCRIPTION))
+        self._may_describe = descriptions.is_replaceable(stored.data.tags.get(_DESCRIPTION))
+        if self._publication:
+            line = descriptions.of_version(self._run.start, self.end, stored.info.run_name)
+            self._publication.take_from_run(stored.data.params, stored.data.tags, line)
 
     def _to_run(self, source: Path, place: str, announced: FileReady | None = None) -> None:
         whole = partial(self._run.client.log_artifacts, self._run.run_id, str(source), place)
@@ -201,7 +202,7 @@ class Ending:
         elif outcome.note:
             tags[names.NOT_REGISTERED] = outcome.note
         if self._may_describe:
-            tags[_DESCRIPTION] = _describe(self._run.start.monitor, self.end, outcome)
+            tags[_DESCRIPTION] = descriptions.of_run(self._run.start.monitor, self.end, outcome)
         if self._folder.refused.exists():
             tags[names.REFUSED] = str(len(set(self._folder.refused.read_text().splitlines())))
         batches.send(self._run, self._reader.translator.tags(tags))
@@ -212,19 +213,3 @@ class Ending:
         if not run.receipt.address.adopted or end.reason == "killed":
             status = names.run_status(end.reason, has_best=end.best is not None)
             run.client.set_terminated(run.run_id, status, end.time)
-
-
-def _describe(monitor: str, end: End, outcome: Outcome) -> str:
-    sentences = [end.message]
-    if best := end.best:
-        sentences.append(f"The best {monitor} was {best.value:.6g}, at {best.place}.")
-    if outcome.version and end.model:
-        sentences.append(f"Registered as version {outcome.version} of {end.model.name}.")
-    text = " ".join(filter(None, [*sentences, outcome.note]))[:3000]
-    # The UI reads Markdown and HTML. An underscore inside a word means nothing there.
-    text = re.sub(r"[\\`*\[\]#|~!]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
-    return f"{text.replace('&', '&amp;').replace('<', '&lt;')}\n\n{_SIGNATURE}"
-
-
-def _is_ours(description: str | None) -> bool:
-    return not description or description.endswith(_SIGNATURE)

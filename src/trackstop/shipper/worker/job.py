@@ -111,6 +111,7 @@ class Job(threading.Thread):
             doubled = 2 * self._unreported_seconds + 1
             self._unreported_seconds = min(doubled, _LONGEST_UNREPORTED_SECONDS)
         self.heartbeat.failures, self.blocked, self._stalled = 0, False, False
+        self._logged_problem = None
         self._report(messages.CaughtUp(self.order.id))
         return None if done else POLL_SECONDS
 
@@ -236,7 +237,6 @@ class Job(threading.Thread):
         self._show_progress(messages.Working(self.order.id))
 
     def _on_delivery(self) -> None:
-        self._logged_problem = None
         self._show_progress(messages.Delivered(self.order.id))
 
     def _show_progress(self, report: messages.Report) -> None:

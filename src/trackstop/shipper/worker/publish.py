@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
@@ -13,6 +13,8 @@ from trackstop.shipper.worker.remote_run import RemoteRun
 from trackstop.store import failures, names
 
 _LONGEST_TAG = 1000  # What every registry takes.
+_NOT_USERS = ("mlflow.", names.PREFIX)
+_OF_SOURCE = ("mlflow.user", "mlflow.source.")
 
 
 def logged_model_name(name: str) -> str:
@@ -33,6 +35,8 @@ class Publication:
         name: The name to register it under.
         token: That of the end record, by which the model and its version are found again.
         tags: The tags of the logged model and of its version.
+        params: Those of the logged model, which is where MLflow looks for a version's.
+        description: That of the version.
         model_id: The logged model, once it has been created.
         location: The artifact URI of its files.
         version: The registered version, once there is one.
@@ -43,10 +47,23 @@ class Publication:
     name: str
     token: str
     tags: Mapping[str, str]
+    params: Mapping[str, str] = field(default_factory=dict)
+    description: str | None = None
     model_id: str = ""
     location: str = ""
     version: int | None = None
     refusal: str | None = None
+
+    def take_from_run(
+        self, params: Mapping[str, str], tags: Mapping[str, str], description: str
+    ) -> None:
+        """Carry the run's params, the user's tags and where its code came from."""
+        carried = {
+            key: value[:_LONGEST_TAG]
+            for key, value in tags.items()
+            if key.startswith(_OF_SOURCE) or not key.startswith(_NOT_USERS)
+        }
+        self.params, self.tags, self.description = params, carried | dict(self.tags), description
 
     def create(self) -> None:
         """Create the logged model, still without its files."""
@@ -54,7 +71,9 @@ class Publication:
 
         def create() -> str:
             name, tags = logged_model_name(self.name), dict(self.tags)
-            model = run.client.create_logged_model(run.experiment_id, name, run.run_id, tags)
+            model = run.client.create_logged_model(
+                run.experiment_id, name, run.run_id, tags, dict(self.params)
+            )
             self.location = model.artifact_location
             return model.model_id
 
@@ -127,7 +146,12 @@ class Publication:
             tags[ALIASES_THEN] = holders_now
         # A `models:/` source would be resolved through MLflow's global URI.
         version = client.create_model_version(
-            self.name, self.location, self.run.run_id, tags, model_id=self.model_id
+            self.name,
+            self.location,
+            self.run.run_id,
+            tags,
+            description=self.description,
+            model_id=self.model_id,
         )
         return str(version.version)
 

@@ -1,6 +1,5 @@
 """The checksum of announced files."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,8 @@ import xxhash
 
 from trackstop.controllers.combined import Best
 from trackstop.journal.records import FileReady, Role
+
+_CHUNK_BYTES = 1 << 16
 
 
 def names_in(folder: Path) -> list[str]:
@@ -24,8 +25,10 @@ def checksum(folder: Path, names: Sequence[str]) -> str:
     """
     whole = xxhash.xxh3_128()
     for name in names:
-        with (folder / name).open("rb") as file:
-            content = hashlib.file_digest(file, xxhash.xxh3_128)
+        content = xxhash.xxh3_128()
+        with open(os.path.join(folder, name), "rb", buffering=0) as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                content.update(chunk)
         whole.update(os.fsencode(name) + b"\0" + content.digest())
     return f"xxh3-128:{whole.hexdigest()}"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from trackstop.errors import TrackstopError
-from trackstop.journal.encoding import to_line
-from trackstop.journal.records import Record, require_format
+from trackstop.journal.encoding import numbers_to_line, to_line
+from trackstop.journal.records import Points, Record, require_format
 
 _log = logging.getLogger("trackstop")
 
@@ -68,7 +68,7 @@ class JournalWriter:
 
     def append(self, record: Record) -> None:
         """Hand a record to the operating system, which outlives this process."""
-        self._write(to_line(record))
+        self._write(numbers_to_line(record) if isinstance(record, Points) else to_line(record))
 
     def close(self) -> None:
         """Close the file."""

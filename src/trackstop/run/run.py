@@ -253,7 +253,7 @@ class Run(Tracker):
 
     def _log_afterwards(self, metrics: Mapping[str, object], step: int) -> None:
         """`log` for the framework adapters, whose tests come after the run's ending."""
-        self._entered("log").logbook.add_points(step, numbers(metrics))
+        self._entered("log").logbook.add_points(step, numbers(dict(metrics)))
 
     def _follow_epoch(self, epoch: int, limit: int | None) -> Decision:
         """`epochs` for the framework adapters, whose loops may have no limit or outlast a stop."""

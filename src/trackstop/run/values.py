@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
-from typing import Protocol, SupportsFloat, TypeAlias
+from typing import Any, Protocol, SupportsFloat, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from trackstop.errors import require
 from trackstop.model.ranks import Weighted
 
 _LONGEST_VECTOR = 100
+_NUMPY = (np.ndarray, np.generic)
 _STEPS = range(2**63 - 1)
 
 
@@ -57,7 +58,7 @@ def scalar(key: str, value: object) -> float | Pending:
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not (value.is_complex() or value.is_meta):
             return Pending(value) if value.is_cuda else float(value.item())
-    elif isinstance(value, np.ndarray | np.generic):
+    elif isinstance(value, _NUMPY):
         if value.size == 1 and value.dtype.kind in "biuf":
             return float(value.item())
     elif hasattr(value, "__float__"):
@@ -111,21 +112,21 @@ def flattened(metrics: Mapping[str, object]) -> dict[str, object]:
     return flat
 
 
-def numbers(metrics: Mapping[str, object]) -> dict[str, float | Pending]:
-    """The metrics of one call of `log`. The usual ones take the short way."""
-    found: dict[str, float | Pending] = {}
+def numbers(metrics: dict[str, Any]) -> dict[str, float | Pending]:
+    """The metrics of one call of `log`. The usual ones take the short way, in the dict itself."""
     for key, value in metrics.items():
-        if type(value) is float:
-            found[key] = value
-        elif type(value) is int or getattr(value, "ndim", None) == 0:
-            found[key] = scalar(key, value)
-        else:
-            return {key: scalar(key, part) for key, part in flattened(metrics).items()}
-    return found
+        if type(value) is not float:
+            if getattr(value, "ndim", None) != 0 and type(value) is not int:
+                return {key: scalar(key, part) for key, part in flattened(metrics).items()}
+            metrics[key] = scalar(key, value)
+    return metrics
 
 
 def weighted_numbers(metrics: Mapping[str, object], monitor: str) -> dict[str, tuple[float, float]]:
     """The metrics of one check, each with its weight among the ranks."""
+    weighted = {key: (value, 1.0) for key, value in metrics.items() if type(value) is float}
+    if len(weighted) == len(metrics):
+        return weighted
     flat, weighted = flattened(metrics), {}
     if f"{monitor}/0" in flat and monitor not in flat:
         raise ValueError(

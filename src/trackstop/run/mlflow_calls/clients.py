@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from trackstop.journal import records
+from trackstop.run.artifacts import contents
 from trackstop.run.mlflow_calls.target import Target
 from trackstop.run.values import numbers
 
@@ -112,9 +113,18 @@ class _JournalCalls:
     def log_table(self, _run_id: str, data: object, file: str) -> None:
         self._logbook.add_rows(data, file)
 
-    def log_image(self, run_id: str, *args: Any) -> None:
-        *others, _synchronous = args  # MLflow's background thread would go past the journal.
-        super().log_image(run_id, *others, True)  # type: ignore[misc]
+    def log_text(self, _run_id: str, text: str, file: str) -> None:
+        self._logbook.add_file(file, partial(contents.write_text, text))
+
+    def log_dict(self, _run_id: str, data: object, file: str) -> None:
+        self._logbook.add_file(file, partial(contents.write_mapping, data))
+
+    def log_image(self, run_id: str, image: object, file: str | None, *args: Any) -> None:
+        *key_step_time, _synchronous = args  # MLflow's background thread would go past the journal.
+        if file is not None and key_step_time == [None, None, None]:
+            self._logbook.add_file(file, partial(contents.write_image, image))
+        else:
+            super().log_image(run_id, image, file, *key_step_time, True)  # type: ignore[misc]
 
 
 def _outcome(synchronous: object) -> _Done | None:
@@ -123,5 +133,5 @@ def _outcome(synchronous: object) -> _Done | None:
 
 @cache
 def _journal_client_class() -> type[_JournalCalls]:
-    """MLflow's own code writes figures, text and the like, and hands them to `log_artifact`."""
+    """MLflow's own code writes figures, streams and image series, for `log_artifact`."""
     return type("JournalClient", (_JournalCalls, sys.modules["mlflow"].MlflowClient), {})

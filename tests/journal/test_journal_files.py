@@ -136,8 +136,15 @@ def test_a_check_is_in_the_journal_when_it_returns(tmp_path):
     with ts.track(torch.nn.Linear(2, 1), offline=True, directory=tmp_path, progress=False) as run:
         run.log(loss=2.0)
         run.check(val_loss=1.0)
-        _, logged, checked, *_ = read(next(folders_with_journals(tmp_path)).journal)
+        written = read(next(folders_with_journals(tmp_path)).journal)
+        _, logged, checked = (each for each in written if not isinstance(each, records.FileReady))
         assert (logged.points[0][3], checked.value) == (2.0, 1.0)
+
+
+def test_points_that_are_not_finite_or_have_odd_keys_come_back(tmp_path):
+    for point in [("é", 0, 1, 0.1), ("a", 0, 1, float("nan")), ("null\udc80", 0, 1, -float("inf"))]:
+        append(tmp_path / "journal", records.Points([point]))
+        assert str(read(tmp_path / "journal")[-1].points) == str([point])
 
 
 def test_a_directory_that_cannot_be_written_is_said_with_the_fix(tmp_path):

@@ -33,6 +33,7 @@ from .registry.promote import promote as promote
 from .registry.promote import rollback as rollback
 from .reports.compare import compare as compare
 from .run.progress import RunState as RunState
+from .run.register_model import register_model as register_model
 from .run.run import Run as Run
 from .run.track import track as track
 from .shipper.sync import Synced as Synced

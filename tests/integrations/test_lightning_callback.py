@@ -9,7 +9,7 @@ import pytest
 import torch
 from integrations.lightning_toys import Doubling, Scripted, fit, loader, trainer
 from integrations.reading import ending, runs_of, series, values
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.tuner import Tuner
 
@@ -113,6 +113,25 @@ def test_the_averaged_weights_that_were_scored_are_the_ones_kept(tmp_path):
     callback, _ = unshipped(tmp_path, stop=ts.EarlyStopping(2))
     fit(module := Averaged(CURVE), callback, WeightAveraging())
     assert torch.equal(module.net.weight, module.scored[1])
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("hooks", ["validation", "validation_epoch"])
+def test_weights_that_any_callback_swaps_in_are_kept_whatever_its_place(tmp_path, hooks, place):
+    def scale(factor):
+        return lambda self, trainer, module: module.net.weight.data.mul_(factor)
+
+    members = {f"on_{hooks}_start": scale(0.5), f"on_{hooks}_end": scale(2)}
+    scored = []
+
+    class Recording(Scripted):
+        def validation_step(self, batch, index):
+            scored.append(self.net.weight.detach().clone())
+
+    callbacks = [unshipped(tmp_path)[0]]
+    callbacks.insert(place, type("Average", (Callback,), members)())
+    fit(module := Recording(CURVE), *callbacks, max_epochs=3, limit_val_batches=1)
+    assert torch.equal(module.net.weight, scored[-2])
 
 
 def test_a_misspelt_monitor_raises_in_the_first_epoch_and_lists_the_keys(tmp_path):

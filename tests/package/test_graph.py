@@ -194,7 +194,7 @@ def test_extra_state_locks_and_compiled_parts_come_through(folder):
 
 
 def test_weights_of_another_structure_are_refused(folder):
-    with pytest.raises(TrackstopError, match=r"differ in \['linear.weight'"):
+    with pytest.raises(TrackstopError, match=r"only in the model: \['linear.bias'"):
         Watched(Custom(), Register("model", torch.ones(1, 8))).package({}, folder)
 
 

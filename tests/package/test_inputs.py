@@ -62,7 +62,7 @@ def test_compiled_models_are_observed_with_no_extra_compilation(build, how):
                 with torch.no_grad():
                     called(torch.randn(5, 8))
             if observe:
-                [seen] = packager.state_dict()["inputs"]["tensors"].values()
+                [seen] = packager.check().outline["tensors"].values()
                 assert seen["shape"] == [5, 8]
         return counter.frame_count
 
@@ -107,14 +107,14 @@ def test_stand_in_tensors_are_not_taken_for_inputs():
     packager = Watched(model, REGISTER)
     torch.vmap(model)(torch.randn(4, 8))
     torch.export.export(model, (torch.randn(4, 8),))
-    assert packager.missing_inputs()
+    assert packager.check().registration.missing_inputs()
 
 
 def test_a_model_called_only_through_a_submodule_gets_the_fix(folder):
     model = Net()
     packager = Watched(model, REGISTER)
     model.linear(torch.randn(4, 8))
-    assert "ts.Register(name, example=batch)" in packager.missing_inputs()
+    assert "ts.Register(name, example=batch)" in packager.check().registration.missing_inputs()
     with pytest.raises(TrackstopError, match="The inputs of Net are unknown"):
         packager.package(weights_of(model), folder)
 
@@ -123,10 +123,10 @@ def test_a_model_called_only_through_a_submodule_gets_the_fix(folder):
     "example",
     [torch.ones(1, 8), np.ones((1, 8)), (np.ones((2, 8), "float32"),), {"x": torch.ones(1, 8)}],
 )
-def test_an_example_replaces_observation(folder, example):
+def test_an_example_replaces_the_observed_inputs(folder, example):
     model = Net()
     packager = Watched(model, Register("model", example))
-    assert not model._forward_pre_hooks and packager.missing_inputs() is None
+    assert packager.check().registration.missing_inputs() is None
     assert packager.package(weights_of(model), folder).format == "pt2"
     assert served(folder).predict(np.ones((5, 8), "float32")).shape == (5, 3)
 
@@ -143,11 +143,11 @@ def test_a_resumed_run_packages_from_an_outline_without_values(folder):
     before = Watched(model, REGISTER)
     model(x, None, category=torch.randint(20, (500,)), temperature=2.0)
     before.close()
-    state = json.dumps(before.state_dict())
+    state = json.dumps(before.outline)
     assert len(state) < 600 and f"{x.max():.3f}"[:-1] not in state
     after = Watched(model, REGISTER)
-    after.load_state_dict(json.loads(state))
-    assert after.missing_inputs() is None and after.state_dict() == json.loads(state)
+    after.registration.resume(json.loads(state))
+    assert after.registration.missing_inputs() is None
     assert after.package(weights_of(model), folder).format == "pt2"
 
 
@@ -239,7 +239,7 @@ def test_a_step_that_lightning_routes_through_forward_is_not_taken_for_it():
     packager = Watched(model, REGISTER)
     batch = (torch.randn(4, 8), torch.arange(4))
     _ForwardRedirection()(nn.DataParallel(model), model, "validation_step", batch, 0)
-    assert packager.state_dict()["inputs"]["tensors"]["x"]["shape"] == [4, 8]
+    assert packager.check().outline["tensors"]["x"]["shape"] == [4, 8]
 
 
 def test_fabrics_wrapper_is_left_behind(folder):
@@ -255,7 +255,7 @@ def test_validation_by_generating_leaves_the_training_call_to_serve():
     packager = Watched(model, REGISTER)
     model(**batch)
     model.eval().generate(batch["input_ids"], max_new_tokens=2)
-    assert list(packager.state_dict()["inputs"]["tensors"]) == list(batch)
+    assert list(packager.check().outline["tensors"]) == list(batch)
 
 
 def test_torchscript_is_refused_before_training():

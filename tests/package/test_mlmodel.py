@@ -61,9 +61,18 @@ def test_tables_are_taken_and_a_gpu_host_serves_on_the_cpu(folder, monkeypatch):
 def test_a_graph_loads_natively_where_mlflow_may_run_no_code(folder, monkeypatch):
     net, x = zoo.mlp(), torch.randn(4, 8)
     pack(net, folder, x)
-    complete(folder)
     monkeypatch.setenv("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "false")
+    write_mlmodel(folder, folder, model_id="m-1", run_id="r-1")
     assert torch.equal(mlflow.pytorch.load_model(str(folder))(x), net(x))
+
+
+@pytest.mark.parametrize("format", ["pt2", "code"])
+def test_a_natively_loaded_model_can_be_put_into_eval_mode(folder, format):
+    net, x = zoo.mlp(), torch.randn(4, 8)
+    pack(net, folder, x, register=Register("model", format=format))
+    complete(folder)
+    loaded = mlflow.pytorch.load_model(str(folder)).train().eval().to("cpu")
+    assert not loaded.training and torch.equal(loaded(x), net(x))
 
 
 def test_a_scalar_output_has_a_signature(folder):

@@ -6,18 +6,39 @@ from trackstop.model.observer import CallObserver
 from trackstop.model.unwrap import plain_key, unwrap
 from trackstop.packaging import loader
 from trackstop.packaging.options import Register
+from trackstop.packaging.recording import CallRecorder
 from trackstop.run.registration import Registration
+from trackstop.run.validation import ValidationWatch
 
 
-class Watched(Registration):
-    """A run's registration, with an observer of its own."""
+class Watched:
+    """A run's registration with an observer of its own. Closing it is a check that is the best."""
 
     def __init__(self, model, register):
-        self.observer = CallObserver(model)
-        super().__init__(model, register, self.observer)
+        self.observer, self.outline, self._closed = CallObserver(model), None, False
+        self.recorder = CallRecorder(model, with_outputs=True)
+        self.registration = Registration(model, register, self.recorder)
+        self.watch = ValidationWatch(model, self.observer, self.recorder)
+
+    def check(self, is_best=True):
+        validated = self.watch.end_pass()
+        with self.watch.paused():
+            self.registration.on_check(validated, is_best=is_best)
+        self.outline = validated.recorded and self.recorder.outline(validated.recorded)
+        return self
 
     def close(self):
+        if not self._closed:
+            self.check()
+        self._closed = True
         self.observer.close()
+
+    def package(self, weights, folder):
+        """Package `weights`. Without `close`, they are held to no witness."""
+        if not self._closed:
+            self.check(is_best=False)
+        self.observer.close()
+        return self.registration.package(weights, folder)
 
 
 def weights_of(model):

@@ -1,8 +1,14 @@
-"""Getting a run's best weights back from MLflow."""
+"""Getting a run's best weights back from MLflow.
 
+As a script, ``python -m trackstop.checkpoints.download <answer file>``, it does so for a process
+that must not import MLflow. It reads the source and the store as JSON from standard input.
+"""
+
+import json
 import os
 import posixpath
 import re
+import sys
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -71,3 +77,27 @@ def _resolve(client: MlflowClient, source: str) -> tuple[str, dict[str, str]]:
         model = client.get_logged_model(path)
         return model.source_run_id or "", model.tags
     return version.run_id or "", version.tags
+
+
+def _main(answer: Path) -> None:
+    request = json.load(sys.stdin)
+    source, uri = request["source"], request["uri"]
+    try:
+        checkpoint = download_weights(source, answer.parent, uri)
+        client = connect(uri)
+        run = client.get_run(_resolve(client, source)[0])
+    except TrackstopError as error:
+        answer.write_text(json.dumps({"error": str(error)}), encoding="utf-8")
+        return
+    facts = {
+        "path": str(checkpoint.path),
+        "run_id": run.info.run_id,
+        "experiment_id": run.info.experiment_id,
+        "ended": run.info.end_time,
+        "tags": run.data.tags,
+    }
+    answer.write_text(json.dumps(facts), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -9,17 +9,34 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from safetensors import safe_open
 
 from trackstop.controllers.combined import Best
+from trackstop.controllers.comparison import Mode
 from trackstop.errors import TrackstopError
 from trackstop.journal.checksum import file_record
 from trackstop.journal.records import FileReady, require_format
 
 Kind = Literal["best", "state"]
 METADATA_KEY = "trackstop"
+
+
+class Details(TypedDict, total=False):
+    """What best weights say of their model, so that another process can restore and package it.
+
+    Attributes:
+        attributes: Those that had changed since the block was entered; see `stored_attributes`.
+        inputs: The outline of the validated call.
+        monitor: The metric that chose them.
+        mode: Its direction.
+    """
+
+    attributes: list[dict[str, Any]]
+    inputs: Any
+    monitor: str
+    mode: Mode
 
 
 class Header(TypedDict):
@@ -33,6 +50,7 @@ class Header(TypedDict):
     format: int
     about: dict[str, Any]
     tree: object
+    details: NotRequired[Details]
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,10 @@ class Checkpoint:
     def best(self) -> Best:
         """The check that these best weights belong to."""
         return Best(**read_header(self.files()[0])["about"])
+
+    def details(self) -> Details:
+        """What these best weights say of their model."""
+        return read_header(self.files()[0]).get("details", {})
 
     def announcement(self) -> FileReady:
         """The record that says that it is whole. This reads all of it, for the checksum."""

@@ -5,8 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from trackstop.checkpoints import statefile
-from trackstop.checkpoints.files import Checkpoint, Kind, list_checkpoints, newest
+from trackstop.checkpoints.files import Checkpoint, Details, Kind, list_checkpoints, newest
 from trackstop.checkpoints.resume_state import ResumeState, TrainedObjects
 from trackstop.checkpoints.retention import FileJournal, Retention
 from trackstop.checkpoints.weights import put_weights, weights_of
@@ -42,6 +44,7 @@ class CheckpointManager:
     ) -> None:
         self._objects, self._model = objects, objects.model
         self._ranks, self._folder = ranks, folder
+        _require_storable_extra_state(self._model)
         self._sharded = ranks.world > 1 and any(map(is_sharded, self._model.parameters()))
         self._holds_weights = ranks.lead or self._sharded
         all_ranks_write = ranks.world > 1 and (self._sharded or resumable)
@@ -63,17 +66,22 @@ class CheckpointManager:
         """After `flush`: why the best weights are not on disk, if they are not."""
         return self._writer.error
 
-    def save_best(self, best: Best) -> None:
-        """Copy the weights as they are now."""
+    def save_best(
+        self, best: Best, details: Details | None = None, validated: Mapping[str, Any] | None = None
+    ) -> None:
+        """Copy the weights as they are now, but for the `validated` ones that were swapped out."""
         checkpoint = self._next_checkpoint("best")
         if self._holds_weights:
             parts = self._ranks.world if self._sharded else 1
-            self._writer.submit(checkpoint, weights_of(self._model), asdict(best), parts)
+            weights = weights_of(self._model, validated)
+            self._writer.submit(checkpoint, weights, asdict(best), parts, details)
 
     def restore_best(self) -> None:
         """Put the best weights back, on every rank."""
-        if self._holds_weights:
+        if self._sharded:
             put_weights(self._model, self.best_weights())
+        else:  # If they do not fit, every rank raises.
+            self._ranks.from_lead(lambda: put_weights(self._model, self.best_weights()))
         if self._ranks.world > 1:  # Even a sharded model has buffers that each rank keeps whole.
             tensors = weights_of(self._model).values()
             self._ranks.copy_from_lead(t for t in tensors if not is_sharded(t))
@@ -97,7 +105,16 @@ class CheckpointManager:
 
         return self._ranks.from_lead(read)
 
-    def join_shards(self, best: Best) -> None:
+    def stored_details(self) -> Details:
+        """What the weights of `stored_best` say of their model."""
+
+        def read() -> Details:
+            checkpoint = self._best_on_disk()
+            return checkpoint.details() if checkpoint else {}
+
+        return self._ranks.from_lead(read)
+
+    def join_shards(self, best: Best, details: Details | None = None) -> None:
         """After `restore_best`, replace the shards of the best weights by one whole file."""
         if not self._sharded:
             return
@@ -109,7 +126,7 @@ class CheckpointManager:
         self._ranks.gather("the end of the block", None)  # No shard is still being written.
         checkpoint = self._next_checkpoint("best")
         if self._ranks.lead:
-            self._writer.submit(checkpoint, whole, asdict(best))
+            self._writer.submit(checkpoint, whole, asdict(best), details=details)
 
     def save_state(self, progress: Mapping[str, object]) -> None:
         """Copy everything that a resume needs, with the run's own `progress`."""
@@ -178,3 +195,12 @@ class CheckpointManager:
         if self._resumed_state is None and self._unfinished:
             return None  # No epoch was finished, so training starts from the beginning.
         return newest(self._folder, "best", before=self._resumed_state)
+
+
+def _require_storable_extra_state(model: nn.Module) -> None:
+    """Raise on entry what the first best would otherwise raise, an epoch later."""
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            statefile.pack(
+                module.get_extra_state(), {}, f"The extra state of {name or 'the model'}"
+            )

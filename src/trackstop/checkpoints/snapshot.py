@@ -106,7 +106,7 @@ class Snapshot:
         places = list(range(len(live)))
         if len(set(addresses)) < len(live):
             first: dict[object, int] = {}
-            identities = zip(addresses, forms, map(torch.Tensor.stride, live), strict=True)
+            identities = map(_identity, live)
             places = [first.setdefault(identity, at) for at, identity in enumerate(identities)]
         if (forms, places) != (self._forms, self._places):
             self._forms, self._places, self._places_by_device = forms, places, defaultdict(list)
@@ -121,6 +121,14 @@ class Snapshot:
             if place not in buffers:
                 buffers[place] = _allocate(tensor)
         return [buffers[place] for place in places]
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """What two tensors share only if they have the same values."""
+    address = torch.Tensor.data_ptr(tensor)
+    if address == 0:  # A subclass that wraps other tensors has no memory of its own.
+        return id(tensor)
+    return address, _FORM(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:

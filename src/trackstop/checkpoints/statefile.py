@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 import torch
 
-from trackstop.checkpoints.files import METADATA_KEY, Header, read_header
+from trackstop.checkpoints.files import METADATA_KEY, Details, Header, read_header
 from trackstop.compat.torch import shard_offset
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
@@ -125,7 +125,13 @@ def survives(value: object) -> bool:
         return False
 
 
-def write(file: Path, tree: object, tensors: Tensors, about: Mapping[str, object]) -> None:
+def write(
+    file: Path,
+    tree: object,
+    tensors: Tensors,
+    about: Mapping[str, object],
+    details: Details | None = None,
+) -> None:
     """Write contiguous CPU tensors atomically. Tied tensors are stored under each name."""
     specs = {
         name: safetensors.TensorSpec(
@@ -137,6 +143,8 @@ def write(file: Path, tree: object, tensors: Tensors, about: Mapping[str, object
         for name, tensor in tensors.items()
     }
     header = Header(format=records.FORMAT, about=dict(about), tree=tree)
+    if details:
+        header["details"] = details
     file.parent.mkdir(exist_ok=True)
     with replacing(file) as draft:
         safetensors.serialize_file(specs, draft, {"format": "pt", METADATA_KEY: json.dumps(header)})

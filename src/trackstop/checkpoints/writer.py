@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trackstop.checkpoints import statefile
-from trackstop.checkpoints.files import Checkpoint, Kind
+from trackstop.checkpoints.files import Checkpoint, Details, Kind
 from trackstop.checkpoints.snapshot import Snapshot
 from trackstop.errors import TrackstopError
 from trackstop.system.priority import give_way
@@ -27,6 +27,7 @@ class _Write:
     about: Mapping[str, object]
     parts: int
     best: "_Write | None"
+    details: Details | None
     done: bool = False
 
 
@@ -79,12 +80,17 @@ class CheckpointWriter:
         threading.Thread(target=reserve, name="trackstop-reserve").start()
 
     def submit(
-        self, checkpoint: Checkpoint, state: object, about: Mapping[str, object], parts: int = 1
+        self,
+        checkpoint: Checkpoint,
+        state: object,
+        about: Mapping[str, object],
+        parts: int = 1,
+        details: Details | None = None,
     ) -> None:
         """Copy `state` now, and write it soon as this rank's one of `parts` files."""
         snapshot = self._make_room(checkpoint.kind)
         snapshot.take(state)
-        write = _Write(checkpoint, snapshot, about, parts, self._best)
+        write = _Write(checkpoint, snapshot, about, parts, self._best, details)
         with self._changed:
             if checkpoint.kind == "best":
                 self._best = write
@@ -153,7 +159,9 @@ class CheckpointWriter:
     def _write(self, write: _Write) -> None:
         file, failure = write.checkpoint.file(self._part, write.parts), None
         try:
-            statefile.write(file, write.snapshot.tree, write.snapshot.tensors(), write.about)
+            statefile.write(
+                file, write.snapshot.tree, write.snapshot.tensors(), write.about, write.details
+            )
             write.done = True
             self._after_write()
         except Exception as error:  # Whatever it is, this thread must live for `flush` to return.

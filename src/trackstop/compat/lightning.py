@@ -16,6 +16,14 @@ FABRIC_CHILD = "_original_module"
 TRAINER_ATTRIBUTES = ("_trainer", "_fabric")
 """The attributes in which a LightningModule holds what trains it."""
 
+BOOKKEEPING = (
+    *TRAINER_ATTRIBUTES,
+    "_current_fx_name",
+    "_metric_attributes",
+    "_param_requires_grad_state",
+)
+"""The attributes of a LightningModule that Lightning itself changes as it trains."""
+
 
 def is_running_step_as_forward(module: nn.Module) -> bool:
     """Whether Lightning has put a whole step in the place of `forward`, as it does under DDP."""

@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +68,76 @@ def inside_compile_wrapper(module: nn.Module) -> nn.Module | None:
     return inner
 
 
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The live tables of the module's own parameters, buffers and children."""
+    tables = [vars(module).get(name) for name in ("_parameters", "_buffers", "_modules")]
+    if None in tables:
+        warn_missing("torch", "tables of members", "a change of a model's layers is not undone")
+        return []
+    return tables  # type: ignore[return-value]
+
+
+def parameters_and_children(module: nn.Module) -> set[str]:
+    """The names of the module's own parameters and children."""
+    return {*vars(module).get("_parameters", ()), *vars(module).get("_modules", ())}
+
+
+def own_buffers(module: nn.Module, *, saved: bool) -> dict[str, Tensor | None]:
+    """The buffers that the state dict leaves out; with `saved`, the live table of them all."""
+    buffers: dict[str, Tensor | None] = vars(module).get("_buffers", {})
+    if saved:
+        return buffers
+    transient = vars(module).get("_non_persistent_buffers_set", ())
+    return {name: buffers[name] for name in transient if name in buffers}
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers that belong in its state dict, unset ones included."""
+    transient = own_buffers(module, saved=False)
+    return {k: v for k, v in own_buffers(module, saved=True).items() if k not in transient}
+
+
+def is_added_by_wrapper(name: str) -> bool:
+    """Whether `fully_shard` or `module.compile()` set the attribute of this name."""
+    return name == "_compiled_call_impl" or name.startswith("__composable_api")
+
+
+def is_hook_table(name: str, value: object) -> bool:
+    """Whether this attribute of a module is a table of hooks."""
+    return name.endswith("_hooks") and isinstance(value, dict)
+
+
+def computes_weights(hook: object) -> bool:
+    """Whether this is one of torch's own hooks, for pruning or a norm of the weights."""
+    hook = getattr(hook, "hook", hook)  # Hooks for loading are wrapped.
+    return (getattr(hook, "__module__", None) or "").startswith("torch.nn.")
+
+
+def inner_tensors(tensor: object) -> dict[str, Tensor]:
+    """The tensors that a subclass such as torchao's wraps, by attribute; else nothing."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return {name: getattr(tensor, name) for name in flatten()[0]} if flatten else {}
+
+
+def uncompiled_calls() -> AbstractContextManager[object]:
+    """A context in which compiled code runs as written. It does not pay for importing dynamo."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
+def may_have_fused_kernels() -> bool:
+    """Whether torch.compile has generated code, which rounds and samples in its own way."""
+    return "torch._inductor.compile_fx" in sys.modules
+
+
+def has_no_values(tensor: Tensor) -> bool:
+    """Whether `tensor` is a stand-in, as under `vmap` or on the meta device."""
+    is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", None)
+    return tensor.is_meta or bool(is_wrapped and is_wrapped(tensor))
+
+
 def hook_tables(handle: RemovableHandle) -> list[dict[int, object]]:
     """The module's tables that have an entry for the hook of `handle`."""
     try:
@@ -80,10 +151,12 @@ def hook_tables(handle: RemovableHandle) -> list[dict[int, object]]:
     return [table for table in tables if table is not None and handle.id in table]
 
 
-def run_before_compiled_call(
-    model: nn.Module, before: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+def run_around_compiled_call(
+    model: nn.Module,
+    before: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None],
+    after: Callable[[nn.Module, tuple[Any, ...], Any], None],
 ) -> Callable[[], None] | None:
-    """Call `before` ahead of each call of a model that was compiled with `model.compile()`.
+    """Call hooks around each call of a model that was compiled with `model.compile()`.
 
     An ordinary hook would be compiled with the model, which costs users one more compilation.
 
@@ -96,7 +169,12 @@ def run_before_compiled_call(
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         before(model, args, kwargs)
-        return compiled(*args, **kwargs)
+        output = None
+        try:
+            output = compiled(*args, **kwargs)
+            return output
+        finally:
+            after(model, args, output)
 
     def undo() -> None:
         if vars(model).get("_compiled_call_impl") is observed:
@@ -312,21 +390,18 @@ def uncompiled(function: Callable[..., object]) -> Callable[..., object]:
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """The attributes of `module`, without what `fully_shard` and `module.compile()` added."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name != "_compiled_call_impl" and not name.startswith("__composable_api")
-    }
+    return {name: value for name, value in vars(module).items() if not is_added_by_wrapper(name)}
 
 
-def is_extra_state(key: str) -> bool:
-    """Whether this entry of a state dict comes from a module's `get_extra_state`."""
-    return key.endswith("_extra_state")
+def is_operator_without_writes(target: object) -> bool:
+    """Whether a graph's node calls one of torch's operators that writes to no argument."""
+    schema = getattr(target, "_schema", None)
+    return schema is not None and not schema.is_mutable
 
 
-def is_hook_table(name: str, value: object) -> bool:
-    """Whether this attribute of a module is a table of hooks."""
-    return name.endswith("_hooks") and isinstance(value, dict)
+def save_unzipped(value: object, path: Path) -> None:
+    """Write a file for which `torch.load` hands the open file itself to the unpickler."""
+    torch.save(value, path, _use_new_zipfile_serialization=False)
 
 
 def is_backward_hook_table(name: str) -> bool:
@@ -343,12 +418,6 @@ def is_parallelism_hook(hook: object) -> bool:
 def forward_hook_tables(module: nn.Module) -> list[HookTable]:
     """The live tables of the hooks that run before and after `forward`."""
     return [module._forward_pre_hooks, module._forward_hooks]
-
-
-def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own buffers that belong in its state dict, unset ones included."""
-    transient = module._non_persistent_buffers_set
-    return {name: buffer for name, buffer in module._buffers.items() if name not in transient}
 
 
 def share_state(target: nn.Module, source: nn.Module) -> None:

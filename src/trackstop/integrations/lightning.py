@@ -11,11 +11,12 @@ from trackstop.events import Result
 from trackstop.integrations.driver import Driver
 from trackstop.integrations.extras import needs
 from trackstop.integrations.options import CallbackOptions
+from trackstop.run.best_model import BestModel
 from trackstop.run.signals import Terminated
 
 with needs("lightning"):
     from lightning.pytorch import LightningModule, Trainer
-    from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
+    from lightning.pytorch.callbacks import EarlyStopping
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
     from trackstop.integrations.lightning_inputs import InputProbe, servable
@@ -121,7 +122,13 @@ class TrackstopCallback(EarlyStopping):
         """After the first step, show the packager the module's inputs."""
         if probe := self._probe:
             self._probe = None
-            probe.perform()
+            if (inputs := probe.inputs()) and (best_model := self._best_model()):
+                best_model.suggest_inputs(*inputs)
+
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
+        """The module holds the weights that are being scored, whichever callback put them in."""
+        if best_model := self._best_model():
+            best_model.note_validation()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Remember the monitor's value from before this validation."""
@@ -136,14 +143,14 @@ class TrackstopCallback(EarlyStopping):
         """Check, unless the monitor is only logged at the end of the epoch."""
         self._unchecked = self._driver.end_validation()
         if self._unchecked is not None:
-            self._check_if_new(trainer, pl_module, validated=True)
+            self._check_if_new(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check if validation did not log the monitor, or if there is no validation."""
         if self._driver.run and (self._unchecked is not None or not trainer.enable_validation):
             if self.monitor not in trainer.callback_metrics:
                 self._driver.check(trainer.callback_metrics)  # Raises, and lists the keys.
-            self._check_if_new(trainer, pl_module, validated=False)
+            self._check_if_new(trainer)
         self._unchecked = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -162,7 +169,7 @@ class TrackstopCallback(EarlyStopping):
         """Leave the trainer as it was."""
         self._release()
 
-    def _check_if_new(self, trainer: Trainer, module: LightningModule, validated: bool) -> None:
+    def _check_if_new(self, trainer: Trainer) -> None:
         """Make a check if the monitor has been logged again."""
         logged = trainer.callback_metrics
         if logged.get(self.monitor) is self._old_monitor:
@@ -170,11 +177,12 @@ class TrackstopCallback(EarlyStopping):
         watched = {key: logged[key] for key in self._driver.watched if key in logged}
         metrics = {**(self._unchecked or {}), **watched}
         self._old_monitor, self._unchecked = logged.get(self.monitor), None
-        with ExitStack() as undo:
-            if validated:  # Validation scored the averaged weights, so those are the ones to keep.
-                _swap_in_averaged_weights(trainer, module, undo)
-            if self._driver.check(metrics):
-                trainer.should_stop = True
+        if self._driver.check(metrics):
+            trainer.should_stop = True
+
+    def _best_model(self) -> BestModel | None:
+        run = self._driver.run
+        return run._inside("check").loop.best_model if run else None  # noqa: SLF001
 
     def _end(self, error: BaseException | None) -> None:
         logger = self._logger if self._driver.run else None
@@ -188,13 +196,6 @@ class TrackstopCallback(EarlyStopping):
     def _release(self) -> None:
         self._undo.close()
         self._logger = self._probe = self._old_monitor = self._unchecked = None
-
-
-def _swap_in_averaged_weights(trainer: Trainer, module: LightningModule, undo: ExitStack) -> None:
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, WeightAveraging):
-            callback.on_validation_epoch_start(trainer, module)
-            undo.callback(callback.on_validation_epoch_end, trainer, module)
 
 
 def _hyperparameters(trainer: Trainer) -> dict[str, object]:

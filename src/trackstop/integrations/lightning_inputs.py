@@ -4,7 +4,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
@@ -29,14 +28,13 @@ def servable(module: LightningModule, register: str | Register) -> tuple[nn.Modu
 
 
 class InputProbe:
-    """Calls the module once with the inputs of its first training step, if no step does.
+    """Finds what the first training step gives a child, for a module that no step calls itself.
 
-    The packager learns from the first call in eval mode. It sees none if steps go straight to a
-    child, and under DDP it would see Lightning's own call, which runs a whole step.
+    Under DDP the first call is Lightning's own, which runs a whole step.
     """
 
     def __init__(self, module: LightningModule, wrapped: bool) -> None:
-        self._module, self._wrapped = module, wrapped
+        self._module = module
         self._calls: list[tuple[nn.Module, Any, Any]] = []
         self._awaits_step_call = wrapped  # Lightning's own call comes first.
         self._hooks = ExitStack()
@@ -50,24 +48,12 @@ class InputProbe:
         """Remove the hooks."""
         self._hooks.close()
 
-    def perform(self) -> None:
-        """After the first training step: make the call."""
+    def inputs(self) -> tuple[Any, Any] | None:
+        """After the first training step: the arguments, unless that step called the module."""
         self.close()
-        module, calls = self._module, self._calls
-        own = [call for call in calls if call[0] is module]
-        if not calls or (own and not self._wrapped):
-            return
-        _, args, kwargs = (own or calls)[0]
-        modes = {each: each.training for each in module.modules()}
-        devices = [module.device] if module.device.type == "cuda" else []
-        try:
-            module.eval()
-            # If forward refuses a child's inputs, packaging says so and asks for an example.
-            with torch.no_grad(), torch.random.fork_rng(devices), suppress(Exception):
-                module(*args, **kwargs)
-        finally:
-            for each, training in modes.items():
-                each.training = training
+        if not self._calls or any(module is self._module for module, _, _ in self._calls):
+            return None
+        return self._calls[0][1:]
 
     def _note(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._awaits_step_call:

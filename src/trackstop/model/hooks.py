@@ -15,9 +15,11 @@ def hide_from_copies(handle: RemovableHandle, undo: ExitStack) -> None:
     Without this, an averaged copy of the model would keep the hook for good, and
     `torch.save(model)` would fail or write a file that needs trackstop. Both ask the module's
     table of hooks for ``__reduce_ex__``, and honour one that is set on the instance.
+    `torch.jit.script` asks it for `values`, whereas a call of the module asks for `items`.
     """
     for table in hook_tables(handle):
         reducer = vars(table).setdefault("__reduce_ex__", _TableReducer(table))
+        vars(table)["values"] = reducer.visible_hooks
         undo.callback(reducer.hide(handle.id))
     undo.callback(handle.remove)
 
@@ -33,13 +35,17 @@ class _TableReducer:
         visible = [(key, hook) for key, hook in self._table.items() if key not in self._hidden]
         return OrderedDict, (), None, None, iter(visible)
 
+    def visible_hooks(self) -> list[object]:
+        """The user's own hooks."""
+        return [hook for key, hook in self._table.items() if key not in self._hidden]
+
     def hide(self, key: int) -> Callable[[], None]:
         """Leave `key` out until the returned function is called."""
 
         def stop_hiding() -> None:
             self._hidden.remove(key)
             if not self._hidden:
-                del vars(self._table)["__reduce_ex__"]
+                del vars(self._table)["__reduce_ex__"], vars(self._table)["values"]
 
         self._hidden.add(key)
         return stop_hiding

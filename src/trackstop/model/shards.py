@@ -15,6 +15,13 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "placements")
 
 
+def runs_on_all_ranks(model: torch.nn.Module) -> bool:
+    """Whether `model` is sharded, so that one rank can neither call it nor read its weights."""
+    names = {cls.__name__ for module in model.modules() for cls in type(module).__mro__}
+    is_wrapped = not names.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
+    return is_wrapped or any(map(is_sharded, model.parameters()))
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, sharing its memory."""
     return cast("DTensor", tensor).to_local() if is_sharded(tensor) else tensor

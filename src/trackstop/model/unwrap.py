@@ -1,7 +1,9 @@
 """The user's own module inside the wrappers of torch.compile, DDP, DataParallel and Fabric."""
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 from trackstop.compat.lightning import FABRIC_CHILD
 from trackstop.compat.torch import COMPILED_CHILD, child_named, inside_compile_wrapper
@@ -26,3 +28,18 @@ def plain_key(key: str) -> str:
     if COMPILED_CHILD not in key:
         return key
     return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
+
+
+def plain_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The modules of the unwrapped model, named as if none were compiled.
+
+    TorchScript modules are left out: their attributes are not Python's.
+    """
+    named = {plain_key(name): module for name, module in unwrap(model).named_modules()}
+    return [pair for pair in named.items() if not isinstance(pair[1], ScriptModule)]
+
+
+def served_module(model: nn.Module) -> nn.Module:
+    """The module whose `forward` is served: for an EMA wrapper, the average inside."""
+    model = unwrap(model)
+    return unwrap(model.module) if isinstance(model, AveragedModel) else model

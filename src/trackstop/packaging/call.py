@@ -12,43 +12,30 @@ A template is plain data, ``{kind: content}``, which `loader.fill` turns back in
 import dataclasses
 import inspect
 import keyword
-import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from trackstop.packaging import loader
 from trackstop.packaging.loader import Tensors
 from trackstop.packaging.options import Example
 
 Template = dict[str, Any]
+Place = tuple[Any, ...]
+"""The name of an argument and, if it is a dict, perhaps one of its keys."""
+
 _INPUT_KINDS = ("tensor", "array", "numbers")
 
 
-class TensorOutline(TypedDict):
-    """A tensor without its values. `range` is the least and the greatest, rounded outwards."""
+class Alternative(NamedTuple):
+    """Another value that a fixed argument had in validation. It may be `ABSENT`."""
 
-    shape: list[int]
-    dtype: str
-    range: list[int]
-
-
-class CallOutline(TypedDict):
-    """A `Call` without the values of its tensors, as a resume state stores it."""
-
-    template: Template
-    tensors: dict[str, TensorOutline]
-    omitted: list[str]
-
-
-@dataclass(frozen=True)
-class Varying:
-    """A number that changes from call to call, and so is an input rather than a setting."""
-
-    number: float
+    place: Place
+    value: object
 
 
 @dataclass(frozen=True)
@@ -57,27 +44,67 @@ class Call:
 
     Attributes:
         template: Describes ``(args, kwargs)``.
-        tensors: The inputs that a user of the served model gives, on the CPU.
+        tensors: The inputs that a user of the served model gives.
         omitted: Arguments that are neither tensors nor plain values, and were left out.
+        names: Those of the positional arguments.
+        alternatives: Other values that the fixed arguments had in the same validation.
+        from_example: Whether the user gave it, perhaps on another device than the model's.
+        gradients: Whether the model needs them enabled.
+        redirected: Whether the model names an accelerator, in whose place the CPU is used.
     """
 
     template: Template
     tensors: Tensors
     omitted: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
+    from_example: bool = False
+    gradients: bool = False
+    redirected: bool = False
+
+    def make(self, model: Callable[..., object], tensors: Tensors) -> Any:
+        """Call `model` with `tensors` as the inputs, and return its plain outputs."""
+        device = torch.device("cpu") if self.redirected else None
+        return loader.call(model, self.template, tensors, gradients=self.gradients, device=device)
 
     def using(self, tensors: Tensors) -> "Call":
         """The same call with other values."""
-        return dataclasses.replace(self, tensors=tensors)
+        return replace(self, tensors=tensors)
+
+    def to(self, device: torch.device) -> "Call":
+        """The same call on another device."""
+        return self.using({name: tensor.to(device) for name, tensor in self.tensors.items()})
 
     def without(self, name: str) -> "Call":
         """The call with one input left out, or None where its position must be kept."""
         tensors = {key: tensor for key, tensor in self.tensors.items() if key != name}
-        return Call(_without(self.template, name), tensors, self.omitted)
+        return replace(self, template=_without(self.template, name), tensors=tensors)
 
-    def adding(self, name: str, tensor: torch.Tensor) -> "Call":
-        """The call with one more keyword input."""
-        template = _call_template(self._positional(), [*self._keywords(), [name, {"tensor": name}]])
-        return Call(template, {**self.tensors, name: tensor}, self.omitted)
+    def adding(self, name: str, tensor: torch.Tensor, kind: str = "tensor") -> "Call":
+        """The call with the argument `name` as one more input."""
+        return self.with_argument((name,), {kind: name}).using({**self.tensors, name: tensor})
+
+    def arguments(self) -> dict[str, Template]:
+        """The template of each argument by name, the positional ones first."""
+        positional = self._positional()
+        names = [*self.names, *(f"input_{at}" for at in range(len(self.names), len(positional)))]
+        return {**dict(zip(names, positional, strict=False)), **dict(self._keywords())}
+
+    def positional_count(self) -> int:
+        """How many of the arguments are positional."""
+        return len(self._positional())
+
+    def with_argument(self, place: Place, template: Template | None) -> "Call":
+        """The call with another argument or entry of one. None leaves it out."""
+        arguments, count = self.arguments(), self.positional_count()
+        name, *keys = place
+        if keys:
+            entries = {**dict(arguments.get(name, {}).get("dict", [])), keys[0]: template}
+            template = {"dict": [[key, item] for key, item in entries.items() if item]}
+        pairs = list({**arguments, name: template}.items())
+        positional = [item or {"value": None} for _, item in pairs[:count]]
+        keywords = [[key, item] for key, item in pairs[count:] if item]
+        return replace(self, template=_call_template(positional, keywords))
 
     def tensors_only(self) -> "Call":
         """A call that passes only the tensors: by keyword those that were, the rest in order."""
@@ -98,11 +125,6 @@ class Call:
         kinds = [kind for template in self._positional() for kind in template]
         return len(self.tensors) == 1 and any(kind in _INPUT_KINDS for kind in kinds)
 
-    def outline(self) -> CallOutline:
-        """The call as plain data, with each tensor's shape, type and range but not its values."""
-        tensors = {name: _outline(tensor) for name, tensor in self.tensors.items()}
-        return CallOutline(template=self.template, tensors=tensors, omitted=list(self.omitted))
-
     def _positional(self) -> list[Template]:
         args, _ = self.template["tuple"]
         return list(args["tuple"])
@@ -116,11 +138,7 @@ def capture(
     forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> Call:
     """Copy the arguments of a call of `forward`, naming tensors after parameters and keys."""
-    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    try:
-        names = [p.name for p in inspect.signature(forward).parameters.values() if p.kind in kinds]
-    except (RuntimeError, ValueError):  # A scripted module has no Python signature.
-        names = []
+    names = list(parameter_names(forward))
     names += [f"input_{index}" for index in range(len(names), len(args))]
     reader = _ArgumentReader([*args, *kwargs.values()])
     positional = [
@@ -128,36 +146,28 @@ def capture(
         for value, name in zip(args, names, strict=False)
     ]
     template = _call_template(positional, reader.entries(kwargs.items()))
-    return Call(template, reader.tensors, tuple(reader.omitted))
+    return Call(template, reader.tensors, tuple(reader.omitted), tuple(names[: len(args)]))
 
 
 def from_example(forward: Callable[..., object], example: Example) -> Call:
     """The call that `Register.example` stands for, with its arrays as tensors."""
     if isinstance(example, Mapping):
-        return capture(forward, (), {name: _as_tensor(value) for name, value in example.items()})
-    args = example if isinstance(example, tuple) else (example,)
-    return capture(forward, tuple(_as_tensor(value) for value in args), {})
+        call = capture(forward, (), {name: _as_tensor(value) for name, value in example.items()})
+    else:
+        args = example if isinstance(example, tuple) else (example,)
+        call = capture(forward, tuple(_as_tensor(value) for value in args), {})
+    return replace(call, from_example=True)
 
 
-def from_outline(outline: CallOutline, *, random_integers: bool = True) -> Call:
-    """A call that fits `outline`, with made-up values.
-
-    Without `random_integers`, they take their greatest value, which suits lengths and masks.
-    """
-    generator = torch.Generator().manual_seed(0)
-    tensors = {}
-    for name, spec in outline["tensors"].items():
-        dtype = getattr(torch, spec["dtype"])
-        low, high = spec["range"]
-        share = torch.rand(spec["shape"], generator=generator, dtype=torch.float64, device="cpu")
-        if dtype.is_floating_point or dtype.is_complex:
-            values = low + share * (high - low)
-        elif random_integers:
-            values = (low + share * (high - low + 1)).floor()
-        else:
-            values = torch.full_like(share, high)
-        tensors[name] = values.to(dtype)
-    return Call(outline["template"], tensors, tuple(outline["omitted"]))
+def parameter_names(forward: Callable[..., object]) -> tuple[str, ...]:
+    """The names of the parameters that can be given by position."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    try:
+        return tuple(
+            p.name for p in inspect.signature(forward).parameters.values() if p.kind in kinds
+        )
+    except (RuntimeError, ValueError):  # A scripted module has no Python signature.
+        return ()
 
 
 def is_parameter_name(name: str) -> bool:
@@ -194,8 +204,6 @@ class _ArgumentReader:
 
     def read(self, value: object, name: str) -> Template | None:
         """The template of `value`, or None if it is left out."""
-        if isinstance(value, Varying):
-            return self._input("numbers", name, torch.from_numpy(np.array(value.number)))
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
@@ -228,7 +236,7 @@ class _ArgumentReader:
     def _input(self, kind: str, name: str, tensor: torch.Tensor) -> Template:
         while name in self.tensors:
             name += "_"
-        self.tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
         return {kind: name}
 
 
@@ -243,12 +251,3 @@ def _without(template: Template, name: str) -> Template:
         kept = [pair for pair in content if pair[1] not in gone]
         return {kind: [[key, _without(item, name)] for key, item in kept]}
     return template
-
-
-def _outline(tensor: torch.Tensor) -> TensorOutline:
-    values = tensor.real.nan_to_num(0, 0, 0)
-    if values.numel() == 0:
-        low, high = 0, 0
-    else:  # Rounded, since the extremes are values of real rows.
-        low, high = math.floor(values.min().item()), math.ceil(values.max().item())
-    return TensorOutline(shape=list(tensor.shape), dtype=dtype_name(tensor), range=[low, high])

@@ -1,6 +1,7 @@
 """Running the model for the outputs that a package must reproduce, and comparing with them."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import nn
@@ -19,13 +20,23 @@ class Probe:
     outputs: Tensors
 
 
-def run_model(model: nn.Module, call: Call) -> Outcome:
+def run_model(model: nn.Module, call: Call, seed: int | None = None) -> Outcome:
     """The model's named outputs, or its error in words. The model is left as it was."""
 
     def run(tensors: Tensors) -> Tensors:
-        return dict(loader.named(loader.call(model, call.template, tensors)))
+        return dict(loader.named(call.make(model, tensors)))
 
-    return run_repeatably(run, model, call.tensors)
+    return run_repeatably(run, model, call.tensors, seed)
+
+
+def in_model_precision(model: nn.Module, call: Call) -> Call:
+    """`call` with its floats in the model's type, which autocast may have bridged."""
+    tensors = chain(model.parameters(), model.buffers())
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+    others = {k: t for k, t in call.tensors.items() if t.is_floating_point() and t.dtype != dtype}
+    if dtype is None or not others:
+        return call
+    return call.using(call.tensors | {name: tensor.to(dtype) for name, tensor in others.items()})
 
 
 def same_tensor(actual: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -53,10 +64,23 @@ def describe_mismatch(subject: str, actual: Outcome, probe: Probe) -> str | None
     """A clause that says how `subject` fell short on `probe`, or None if it did not."""
     if same_outputs(actual, probe.outputs):
         return None
-    fault = f"fails ({actual})" if isinstance(actual, str) else "gives other outputs than the model"
+    if isinstance(actual, str):
+        fault = f"fails ({actual})"
+    else:
+        fault = f"gives other outputs than the model{_by_how_much(actual, probe.outputs)}"
     return f"for {describe_shapes(probe.inputs)} {subject} {fault}"
 
 
 def describe_shapes(tensors: Tensors) -> str:
     """The tensors' names and shapes, for a message."""
     return ", ".join(f"{name} of shape {tuple(t.shape)}" for name, t in tensors.items())
+
+
+def _by_how_much(actual: Tensors, expected: Tensors) -> str:
+    for name, tensor in expected.items():
+        if name in actual and not same_tensor(actual[name], tensor):
+            if actual[name].shape != tensor.shape:
+                return f" (of shape {tuple(actual[name].shape)} instead of {tuple(tensor.shape)})"
+            gap = (actual[name].cdouble() - tensor.cdouble()).abs().nan_to_num(0).max()
+            return f" (by up to {gap:.3g})"
+    return ""

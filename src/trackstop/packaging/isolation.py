@@ -7,21 +7,16 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from itertools import chain
 from typing import Any, TextIO
 
 import numpy as np
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
-
-from trackstop.packaging.replica import on_cpu
 
 _ONE_AT_A_TIME = threading.Lock()  # torch.export keeps its state in globals.
 
 
 @contextmanager
-def isolated(model: nn.Module) -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Work silently and on the CPU, outside the caller's modes, and keep the random state."""
     with _ONE_AT_A_TIME, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -33,24 +28,7 @@ def isolated(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        if any(not tensor.is_cpu for tensor in chain(model.parameters(), model.buffers())):
-            stack.enter_context(_StayOnCpu())
         yield
-
-
-class _StayOnCpu(TorchFunctionMode):
-    """Keeps on the CPU what `forward` sends to a device by name, as in ``.to(DEVICE)``."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.Tensor.cuda:
-            return args[0]
-        if func is torch.Tensor.to:
-            args = tuple(map(on_cpu, args))
-        if kwargs and "device" in kwargs:
-            kwargs = {**kwargs, "device": on_cpu(kwargs["device"])}
-        return func(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -34,6 +34,8 @@ class Manifest(TypedDict):
     format: FormatName
     loader: str
     call: Template
+    gradients: bool
+    redirected: bool
     inputs: list[TensorSpec]
     named_inputs: bool
     outputs: list[TensorSpec]
@@ -62,6 +64,8 @@ def write_manifest(
         format=format,
         loader=loader_name(),
         call=call.template,
+        gradients=call.gradients,
+        redirected=call.redirected,
         inputs=[
             _spec(name, tensor, [(name, dim) in free for dim in range(tensor.ndim)])
             for name, tensor in call.tensors.items()

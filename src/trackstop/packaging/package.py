@@ -2,23 +2,40 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from trackstop.compat.torch import uncompiled_calls
 from trackstop.errors import TrackstopError
-from trackstop.packaging.call import Call, CallOutline, from_example
+from trackstop.model.attributes import in_mode
+from trackstop.model.unwrap import served_module
+from trackstop.packaging.arguments import describe_call, without_secrets
+from trackstop.packaging.call import Call, from_example
+from trackstop.packaging.comparison import Probe, run_model
 from trackstop.packaging.formats import FORMATS
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.isolation import isolated
+from trackstop.packaging.loader import Tensors
 from trackstop.packaging.options import FormatName, Register
-from trackstop.packaging.replica import replicate, served_module
+from trackstop.packaging.outline import CallOutline
+from trackstop.packaging.replay import keep_validated_modes, require_reproduced
+from trackstop.packaging.replica import replicate
 from trackstop.packaging.runner import describe_error
-from trackstop.packaging.served_call import GIVE_EXAMPLE, choose_served_call
+from trackstop.packaging.served_call import (
+    GIVE_EXAMPLE,
+    accepted_call,
+    drop_labels,
+    require_settled,
+)
 from trackstop.packaging.sizes import ProbedModel, probe_sizes
+from trackstop.packaging.witness import Witness, device_of, modules_in_training
+from trackstop.store.masking import mask_text
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -28,10 +45,19 @@ class Package:
     Attributes:
         format: The format that holds it.
         note: Why the format before it was not possible, if one was tried.
+        served_call: The call of `forward` that it makes, with the arguments that are fixed.
+        limits: Sentences about what its users might not expect.
     """
 
     format: FormatName
     note: str | None = None
+    served_call: str = field(default="", compare=False)
+    limits: tuple[str, ...] = ()
+
+    def remarks(self) -> str | None:
+        """What the user is to be told of it, if anything."""
+        fallback = [f"Packaged with its code, because pt2 cannot hold it: {self.note}."]
+        return mask_text(" ".join([*(fallback if self.note else []), *self.limits])) or None
 
 
 def package_model(
@@ -41,31 +67,39 @@ def package_model(
     folder: Path,
     *,
     inputs: Call | CallOutline | None = None,
+    witness: Witness | None = None,
+    holds_weights: bool = False,
 ) -> Package:
     """Write `model` with `weights` into the new `folder`, and verify it by reloading.
 
     Args:
-        model: The model, wrapped or not, on any device. Its parameters are not read or changed.
+        model: The model, wrapped or not, on any device. It is not changed.
         weights: A state dict, with the keys of the unwrapped model.
         register: The user's options.
         folder: Where to write. It must not exist yet.
         inputs: A call that the model accepts, or the outline of one. By default, the call with
             `register.example`.
+        witness: What the model with these weights must reproduce.
+        holds_weights: Whether `model` itself has them, and can be asked on its own device.
 
     Raises:
         TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
     """
     require_packageable(model)
+    module = served_module(model)
     if inputs is None:
         if register.example is None:
             raise TrackstopError(unknown_inputs_message(model))
-        inputs = from_example(served_module(model).forward, register.example)
+        inputs = from_example(module.forward, register.example)
     folder.mkdir(parents=True)
     try:
-        with isolated(model):
-            replica = replicate(model, weights)
-            call, outputs = choose_served_call(replica, inputs)
-            return _write_first_format(probe_sizes(replica, call, outputs), folder, register)
+        if witness and holds_weights and device_of(model) == witness.conditions.device != _CPU:
+            _ask_on_own_device(module, witness)
+        with isolated():
+            probed = _probe(replicate(model, weights), inputs, witness)
+            format, note = _write_first_format(probed, folder, register)
+            served_call = describe_call(type(probed.model).__name__, probed.call)
+            return Package(format, note, served_call, _limits(probed))
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, TrackstopError) or not isinstance(error, Exception):
@@ -93,7 +127,73 @@ def unknown_inputs_message(model: nn.Module) -> str:
     )
 
 
-def _write_first_format(probed: ProbedModel, folder: Path, register: Register) -> Package:
+def _ask_on_own_device(module: nn.Module, witness: Witness) -> None:
+    """There the random numbers and the rounding can be repeated, which on the CPU they cannot."""
+    with uncompiled_calls(), torch.inference_mode(False), in_mode(module, training=False):
+        keep_validated_modes(module, witness)
+        require_reproduced(module, witness)
+
+
+def _probe(replica: nn.Module, inputs: Call | CallOutline, witness: Witness | None) -> ProbedModel:
+    """Hold the replica to the witness, and settle what the package is to reproduce in turn."""
+    if witness:
+        keep_validated_modes(replica, witness)
+    if isinstance(inputs, Call):
+        inputs = without_secrets(inputs.to(_CPU))
+    call, outputs = accepted_call(replica, inputs)
+    validated = None
+    if witness:
+        validated = require_reproduced(
+            replica, replace(witness, call=without_secrets(witness.call))
+        )
+        if validated.gradients and not call.gradients:
+            call = replace(call, gradients=True)
+            outputs = _outputs(replica, call)
+    require_settled(replica, call, outputs)
+    if (unlabelled := drop_labels(replica, call, outputs)) is not call:
+        call, outputs = unlabelled, _outputs(replica, unlabelled)
+    probed = probe_sizes(replica, call, outputs)
+    if validated and call.from_example and not validated.from_example:
+        probed.probes += _validated_rows(probed, validated)
+    return probed
+
+
+def _outputs(model: nn.Module, call: Call) -> Tensors:
+    outcome = run_model(model, call)
+    if isinstance(outcome, str):
+        raise TrackstopError(f"The model fails on inputs that it had accepted ({outcome}).")
+    return outcome
+
+
+def _validated_rows(probed: ProbedModel, validated: Call) -> list[Probe]:
+    """The witness's inputs as a probe, if the call of the user's example can take them."""
+    tensors = probed.call.tensors
+    if not tensors.keys() <= validated.tensors.keys():
+        return []
+    inputs = {name: validated.tensors[name].to(each.dtype) for name, each in tensors.items()}
+    outputs = run_model(probed.model, probed.call.using(inputs))
+    return [] if isinstance(outputs, str) else [Probe(inputs, outputs)]
+
+
+def _limits(probed: ProbedModel) -> tuple[str, ...]:
+    limits = []
+    for name, template in probed.call.arguments().items():
+        items = template.get("list", [])
+        shorter = probed.call.with_argument((name,), {"list": items[:-1] or items * 2})
+        holds_inputs = items and not any("value" in item for item in items)
+        if holds_inputs and not isinstance(run_model(probed.model, shorter), str):
+            limits.append(
+                f"The served model takes exactly {len(items)} items of the list {name!r}, as "
+                "inputs of their own; to serve another number, give an example with so many."
+            )
+    if training := modules_in_training(probed.model):
+        limits.append(f"As in validation, {training[0]!r} is served in training mode.")
+    return tuple(limits)
+
+
+def _write_first_format(
+    probed: ProbedModel, folder: Path, register: Register
+) -> tuple[FormatName, str | None]:
     """Try the formats that `register` allows, and keep the first that verifies."""
     names = list(FORMATS) if register.format == "auto" else [register.format]
     failures: list[str] = []
@@ -109,5 +209,5 @@ def _write_first_format(probed: ProbedModel, folder: Path, register: Register) -
             shutil.rmtree(folder)
             folder.mkdir()
         else:
-            return Package(name, note=str(last_error) if last_error else None)
+            return name, str(last_error) if last_error else None
     raise TrackstopError(" ".join([*failures, format.fix])) from last_error

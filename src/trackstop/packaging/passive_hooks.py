@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from trackstop.compat.torch import HookTable, forward_hook_tables
-from trackstop.packaging.call import Call, from_outline
+from trackstop.compat.torch import HookTable, computes_weights, forward_hook_tables
+from trackstop.packaging.call import Call
 from trackstop.packaging.comparison import run_model, same_outputs
+from trackstop.packaging.outline import made_up
 from trackstop.packaging.runner import Outcome
 
 
@@ -49,7 +50,7 @@ def remove_passive_hooks(
         hook.table[hook.key] = hook.call_and_note
     call, with_hooks = find_call()
     # Overwrite what the hooks have stored, which could otherwise stand in for them below.
-    run_model(model, from_outline(call.outline()))
+    run_model(model, made_up(call))
 
     # Entries are replaced rather than deleted, so that the hooks keep their order.
     for hook in hooks:
@@ -76,7 +77,7 @@ def _users_hooks(model: nn.Module) -> list[_Hook]:
         for module in model.modules()
         for table in forward_hook_tables(module)
         for key, function in table.items()
-        if not (getattr(function, "__module__", None) or "").startswith("torch.nn.")
+        if not computes_weights(function)
     ]
 
 

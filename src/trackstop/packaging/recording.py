@@ -1,80 +1,180 @@
-"""Learning a model's inputs from the calls that the user's own loop makes."""
+"""Taking the witness from the calls that the user's own loop makes."""
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
-from trackstop.compat.torch import in_fake_mode
-from trackstop.model.observer import CallObserver, ObservedCall
-from trackstop.packaging.call import Call, Varying, capture
+from trackstop.compat.torch import uncompiled_calls
+from trackstop.model.attributes import Attributes, Values, in_mode, put
+from trackstop.model.observer import ObservedCall
+from trackstop.model.unwrap import served_module
+from trackstop.packaging.arguments import (
+    Arguments,
+    ArgumentWatch,
+    holds_only_settings,
+    without_secrets,
+)
+from trackstop.packaging.call import Call, capture
+from trackstop.packaging.comparison import in_model_precision
+from trackstop.packaging.outline import CallOutline, outline_of
+from trackstop.packaging.runner import state_restored
+from trackstop.packaging.witness import Conditions, RandomState, Witness, device_of, sample_outputs
 
 _log = logging.getLogger("trackstop")
 
 
-class InputRecorder:
-    """Copies the first training call and the first validation call that `observer` reports.
+@dataclass(frozen=True)
+class Recorded:
+    """The call to serve, as one check saw it, and the witness if that call was in eval mode."""
+
+    call: Call
+    arguments: Arguments | None = None
+    witness: Witness | None = None
+
+
+class CallRecorder:
+    """Keeps one call of the validation pass in progress, and the first training call.
 
     Args:
-        forward: The method whose parameters name the inputs.
-        observer: The observer to subscribe to.
+        model: The tracked model.
+        with_outputs: Whether witnesses are wanted. Otherwise one call serves for the whole run.
     """
 
-    def __init__(self, forward: Callable[..., object], observer: CallObserver) -> None:
-        self.wants_training_calls = True
-        self._forward = forward
-        self._observer = observer
-        self._training: Call | None = None
-        self._validation: Call | None = None
-        # Number arguments of validation calls, by position or keyword.
-        self._first_numbers: dict[int | str, float] = {}
-        self._varying: set[int | str] = set()
-        observer.subscribe_to_inputs(self)
+    def __init__(self, model: nn.Module, *, with_outputs: bool) -> None:
+        self._model, self._with_outputs = model, with_outputs
+        self._forward = served_module(model).forward
+        self._watch = ArgumentWatch(self._forward)
+        self._training: Recorded | None = None
+        self._current: Recorded | None = None
+        self._latest: Recorded | None = None
+        self._fullest: Arguments | None = None
+        self._outlined: tuple[Call, CallOutline | None] | None = None
 
-    def best_call(self) -> Call | None:
-        """The validation call, unless the training call has fewer arguments that cannot be served.
+    @property
+    def wants_training_call(self) -> bool:
+        """Whether none has been copied yet."""
+        return self._training is None
 
-        Validation by `generate` passes caches, which a served model is never given.
+    def add_training_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Copy a call that will be served if validation shows no better one."""
+        self._training = self._copy(args, kwargs)
+
+    def begin_pass(self) -> None:
+        """Forget the validation calls since the last check."""
+        self._current = self._fullest = None
+        self._watch.begin_pass()
+
+    def add(self, call: ObservedCall) -> Callable[[object, Values], None] | None:
+        """Look at a call of the pass.
+
+        Returns:
+            If it is to be the witness, what to call with its output and with the earlier values
+            of the attributes that it wrote.
         """
-        self._observer.report_compiled_calls()
-        calls = [call for call in (self._validation, self._training) if call]
-        return min(calls, key=lambda call: len(call.omitted), default=None)
-
-    def on_call(self, call: ObservedCall) -> None:
-        """Copy the first call of each kind, and any in which a number first changes."""
-        if call.training:
-            self._training = self._copy(call.args, call.kwargs)
-            self.wants_training_calls = self._training is None
-            return
-        found_varying = not call.compiled and self._find_varying_numbers(call)
-        if found_varying or self._validation is None:
-            args = tuple(self._marked(index, value) for index, value in enumerate(call.args))
-            kwargs = {name: self._marked(name, value) for name, value in call.kwargs.items()}
-            self._validation = self._copy(args, kwargs)
-
-    def _find_varying_numbers(self, call: ObservedCall) -> bool:
-        """Note the numbers that have changed, such as the epoch. Return whether any is new."""
-        known = len(self._varying)
-        arguments: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
-        for key, value in arguments:
-            if type(value) in (int, float) and self._first_numbers.setdefault(key, value) != value:
-                self._varying.add(key)
-        return len(self._varying) > known
-
-    def _marked(self, key: int | str, value: Any) -> object:
-        return Varying(value) if key in self._varying else value
-
-    def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        """A copy of the call, or None if its tensors have no values; a later call will do."""
-        if torch.jit.is_tracing() or in_fake_mode():  # type: ignore[attr-defined, no-untyped-call]
+        arguments, fullest = self._watch.glance(call.args, call.kwargs), self._fullest
+        if fullest and arguments.objects < fullest.objects:
+            self._watch.begin_pass()
+        if fullest is None or arguments.objects <= fullest.objects:
+            self._watch.add(arguments)
+        if fullest and not arguments.is_fuller_than(fullest):
             return None
+        self._fullest = arguments
+        if not self._with_outputs and self._latest and self._has_same_settings(arguments):
+            self._current = self._latest
+            return None
+        recorded = self._current = self._copy(call.args, call.kwargs)
+        if not (recorded and self._with_outputs and call.eval_mode) or call.compiled:
+            return None
+        conditions = Conditions.now(self._model)
+
+        def finish(output: object, state: Values) -> None:
+            witness = _witness(recorded.call, conditions, output, state)
+            self._current = replace(recorded, witness=witness)
+
+        return finish
+
+    def end_pass(self) -> Recorded | None:
+        """The call to serve if this check is the best; None if the model has never been called."""
+        current = self._current
+        if current is None and self._latest is None:
+            return self._training
+        if current and current.arguments:
+            alternatives = self._watch.end_pass(current.arguments)
+            if alternatives != current.call.alternatives:
+                current = replace(current, call=replace(current.call, alternatives=alternatives))
+            self._latest = replace(current, witness=None)
+        self.begin_pass()
+        # Validation by `generate` passes caches, which a served model is never given.
+        known = [each for each in (current or self._latest, self._training) if each]
+        return min(known, key=lambda each: len(each.call.omitted), default=None)
+
+    def served(self, recorded: Recorded) -> Call:
+        """The call of `recorded`, in which the numbers that have differed so far are inputs."""
+        if recorded.arguments is None:
+            return recorded.call
+        return self._watch.with_number_inputs(recorded.call, recorded.arguments)
+
+    def outline(self, recorded: Recorded) -> CallOutline | None:
+        """What may be stored of the served call; None if its fixed arguments may be data."""
+        if (
+            self._outlined is None or self._outlined[0] is not recorded.call
+        ):  # It reads every value.
+            call = without_secrets(self.served(recorded))
+            may_be_stored = self._with_outputs or holds_only_settings(call)
+            self._outlined = recorded.call, outline_of(call) if may_be_stored else None
+        return self._outlined[1]
+
+    def forget_outputs(self) -> None:
+        """The pass ran on other weights than those that its check keeps."""
+        if self._current:
+            self._current = replace(self._current, witness=None)
+
+    def _has_same_settings(self, arguments: Arguments) -> bool:
+        return self._latest is not None and self._latest.arguments == arguments
+
+    def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded | None:
         try:
             with torch.inference_mode(False):
                 call = capture(self._forward, args, kwargs)
-            for tensor in call.tensors.values():
-                tensor.data_ptr()  # Raises under vmap.
+            return Recorded(call, self._watch.glance(args, kwargs))
         except Exception:  # The user's objects can raise anything, and training must go on.
             _log.debug("trackstop: a call of the model could not be copied.", exc_info=True)
             return None
-        return call
+
+
+def make_witness(model: nn.Module, call: Call) -> Witness | None:
+    """Call the live model in eval mode, and leave it as it was; None if it refuses `call`."""
+    module, device = served_module(model), device_of(model)
+    call = call.to(device) if call.from_example else call
+    cast = in_model_precision(module, call)
+    with ExitStack() as undo:
+        undo.callback(RandomState.now(device).restore, device)
+        undo.enter_context(uncompiled_calls())
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(in_mode(module, training=False))
+        for form in (call, cast, replace(cast, gradients=True)):
+            before = Attributes(module)
+            # The model's own code may raise anything. Packaging will report it.
+            with (
+                suppress(Exception),
+                state_restored(module),
+                torch.set_grad_enabled(form.gradients),
+            ):
+                conditions = Conditions.now(model)
+                output = form.make(module, {k: v.clone() for k, v in form.tensors.items()})
+                written = before.unlike(Attributes(module))
+                put(module, {path: value for path, value in written.items() if len(path) > 2})
+                return _witness(form, conditions, output, {})
+    return None
+
+
+def _witness(call: Call, conditions: Conditions, output: object, state: Values) -> Witness | None:
+    if not (outputs := sample_outputs(output)):
+        return None
+    drew_random = conditions.random.differs_from(RandomState.now(conditions.device))
+    return Witness(call, conditions, outputs, drew_random, state)

@@ -12,11 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
+from trackstop.checkpoints.weights import put_weights
 from trackstop.compat import torch as torch_compat
 from trackstop.compat.accelerate import undo_mixed_precision
 from trackstop.compat.lightning import TRAINER_ATTRIBUTES
-from trackstop.errors import TrackstopError
-from trackstop.model.unwrap import unwrap
+from trackstop.model.shards import is_sharded
+from trackstop.model.unwrap import served_module, unwrap
 from trackstop.packaging.closures import closure_values, closure_with
 
 TRAINING_OBJECTS = (
@@ -28,25 +29,10 @@ TRAINING_OBJECTS = (
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 
 
-def served_module(model: nn.Module) -> nn.Module:
-    """The module whose `forward` is served: for an EMA wrapper, the average inside."""
-    model = unwrap(model)
-    return unwrap(model.module) if isinstance(model, torch.optim.swa_utils.AveragedModel) else model
-
-
 def replicate(model: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
     """Copy `model`'s structure and fill it from `weights`; live parameters are never read."""
     replica = _ModelCopier(unwrap(model), weights).copy()
-    try:
-        missing, unexpected = replica.load_state_dict(weights, strict=False)
-    except RuntimeError as error:
-        raise TrackstopError(f"The best weights do not fit the model: {error}") from error
-    differing = [key for key in [*missing, *unexpected] if not torch_compat.is_extra_state(key)]
-    if differing:
-        raise TrackstopError(
-            f"The best weights and the model differ in {differing[:5]}. Keep the model's structure "
-            "fixed inside the block, and prune or fuse it afterwards."
-        )
+    put_weights(replica, weights)
     for module in replica.modules():
         if type(module).__module__.startswith("torchmetrics.") and hasattr(module, "reset"):
             module.reset()  # type: ignore[operator]  # Its state can list predictions and labels.
@@ -93,8 +79,15 @@ class _ModelCopier:
             if id(module) not in self._copies:
                 self._copies[id(module)] = self._copies[id(unwrap(module))]
         for name, parameter in model.named_parameters():
-            dtype = weights.get(name, parameter).dtype  # Sharding may have changed the live type.
-            empty = torch.empty(parameter.shape, dtype=dtype, device="cpu")
+            if torch_compat.inner_tensors(parameter) and not is_sharded(parameter):
+                empty = (
+                    copy.deepcopy(parameter).detach().cpu()
+                )  # Its class decides what it computes.
+            else:
+                dtype = weights.get(
+                    name, parameter
+                ).dtype  # Sharding may have changed the live type.
+                empty = torch.empty(parameter.shape, dtype=dtype, device="cpu")
             self._copies[id(parameter)] = nn.Parameter(empty, parameter.requires_grad)
 
     def copy(self) -> nn.Module:

@@ -29,18 +29,29 @@ class Job(TypedDict):
     hidden_modules: list[str]
 
 
-def run_repeatably(run: Callable[[Tensors], Tensors], model: nn.Module, inputs: Tensors) -> Outcome:
+def run_repeatably(
+    run: Callable[[Tensors], Tensors], model: nn.Module, inputs: Tensors, seed: int | None = None
+) -> Outcome:
     """Call `run`, and leave `model` as it was. The same inputs draw the same random numbers."""
-    seed = sum(tensor.numel() for tensor in inputs.values()) % 2**32
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
+    seed_generators(seed_for(inputs) if seed is None else seed)
     try:
         with torch.no_grad(), state_restored(model):
             outputs = run({name: tensor.clone() for name, tensor in inputs.items()})
             return {name: tensor.detach().clone() for name, tensor in outputs.items()}
     except Exception as error:  # A model may refuse an input with any error.
         return describe_error(error)
+
+
+def seed_for(inputs: Tensors) -> int:
+    """A seed that differs between probes, so that a graph cannot pass with a frozen draw."""
+    return sum(tensor.numel() for tensor in inputs.values()) % 2**32
+
+
+def seed_generators(seed: int) -> None:
+    """Seed torch on the CPU, NumPy and Python."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 @contextmanager

@@ -1,18 +1,25 @@
-"""Settling the call that a package serves: a few rows that the model accepts, without labels."""
+"""Settling the call that a package serves: one that the model accepts, without labels."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from dataclasses import replace
 
 from torch import nn
 
 from trackstop.errors import TrackstopError
-from trackstop.packaging.call import Call, CallOutline, from_outline
-from trackstop.packaging.comparison import describe_shapes, run_model, same_tensor
+from trackstop.model.attributes import ABSENT, describe
+from trackstop.packaging.call import Call
+from trackstop.packaging.comparison import (
+    describe_shapes,
+    in_model_precision,
+    run_model,
+    same_outputs,
+    same_tensor,
+)
 from trackstop.packaging.loader import Tensors
+from trackstop.packaging.outline import CallOutline, from_outline
 from trackstop.packaging.passive_hooks import remove_passive_hooks
-from trackstop.packaging.runner import Outcome
-from trackstop.packaging.sizes import cut_to_few_rows
+from trackstop.packaging.runner import Outcome, seed_for
 
 GIVE_EXAMPLE = "pass register=ts.Register(name, example=batch) with inputs that forward accepts"
 
@@ -29,8 +36,8 @@ _LABEL_NAMES = {
 }
 
 
-def choose_served_call(model: nn.Module, inputs: Call | CallOutline) -> tuple[Call, Tensors]:
-    """The call to serve and its outputs. Hooks that only watch are removed from `model`.
+def accepted_call(model: nn.Module, inputs: Call | CallOutline) -> tuple[Call, Tensors]:
+    """The form of `inputs` that `model` accepts, and its outputs. Hooks that only watch go.
 
     Raises:
         TrackstopError: The model refuses the inputs, or takes or returns no tensor.
@@ -49,51 +56,68 @@ def choose_served_call(model: nn.Module, inputs: Call | CallOutline) -> tuple[Ca
             "The model's forward returns no tensor, so there is nothing to serve. Return "
             "tensors, alone or in tuples, dicts or dataclasses."
         )
-    return _drop_labels(model, call, outputs)
+    return call, outputs
+
+
+def require_settled(model: nn.Module, call: Call, outputs: Tensors) -> None:
+    """Raise if a fixed argument had other values in validation, and they change the outputs."""
+    for place, value in call.alternatives:
+        other = call.with_argument(place, None if value is ABSENT else {"value": value})
+        outcome = run_model(model, other)
+        if not same_outputs(outcome, outputs):
+            raise TrackstopError(_unsettled_message(describe(place), call))
+
+
+def drop_labels(model: nn.Module, call: Call, outputs: Tensors) -> Call:
+    """Leave out each input named like a label, if all that goes with it is a loss."""
+    labels = [name for name in call.tensors if name in _LABEL_NAMES or name.endswith("_labels")]
+    seed = seed_for(call.tensors)  # That of `outputs`, so that a sampling model can be compared.
+    for label in labels:
+        for candidate in _calls_without(label, model, call):
+            outcome = run_model(model, candidate, seed)
+            if isinstance(outcome, str) or not outcome or not candidate.tensors:
+                continue
+            if _only_loss_is_gone(outputs, outcome):
+                call = candidate
+                break
+    return call
+
+
+def _unsettled_message(name: str, call: Call) -> str:
+    entries = [f"{key!r}: {'<the value>' if key == name else '...'}" for key in call.arguments()]
+    if "." not in name and name not in call.arguments():
+        entries.append(f"{name!r}: <the value>")
+    return (
+        f"Validation calls the model with more than one value of {name!r}, and they give different "
+        "outputs, so it is not known which to serve. Choose one: pass "
+        f"register=ts.Register(name, example={{{', '.join(entries)}}})."
+    )
 
 
 def _first_accepted(model: nn.Module, inputs: Call | CallOutline) -> tuple[Call, Outcome]:
     """The first form of `inputs` that the model accepts, or else the first with its error."""
     failures = []
-    for candidate in _candidates(model, inputs):
-        call, outputs = cut_to_few_rows(model, candidate)
-        if not isinstance(outputs, str):
+    for call in _forms(model, inputs):
+        outputs = run_model(model, call)
+        if not isinstance(outputs, str) and all(each.is_cpu for each in outputs.values()):
             return call, outputs
         failures.append((call, outputs))
     return failures[0]
 
 
-def _candidates(model: nn.Module, inputs: Call | CallOutline) -> Iterator[Call]:
+def _forms(model: nn.Module, inputs: Call | CallOutline) -> Iterator[Call]:
     if isinstance(inputs, Call):
         calls = [inputs]
+    elif unsettled := inputs.get("unsettled"):
+        raise TrackstopError(_unsettled_message(unsettled[0], from_outline(inputs)))
     else:
         calls = [from_outline(inputs), from_outline(inputs, random_integers=False)]
-    for call in calls:
-        yield call
-        yield _in_model_precision(model, call)
-
-
-def _in_model_precision(model: nn.Module, call: Call) -> Call:
-    """`call` with its floats in the model's type, which autocast may have bridged."""
-    tensors = chain(model.parameters(), model.buffers())
-    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
-    cast = {name: t.to(dtype) for name, t in call.tensors.items() if t.is_floating_point()}
-    return call.using(call.tensors | cast)
-
-
-def _drop_labels(model: nn.Module, call: Call, outputs: Tensors) -> tuple[Call, Tensors]:
-    """Leave out each input named like a label, if all that goes with it is a loss."""
-    outputs_with_labels = outputs
-    labels = [name for name in call.tensors if name in _LABEL_NAMES or name.endswith("_labels")]
-    for label in labels:
-        for candidate in _calls_without(label, model, call):
-            outcome = run_model(model, candidate)
-            if isinstance(outcome, str) or not outcome or not candidate.tensors:
-                continue
-            if _only_loss_is_gone(outputs_with_labels, outcome):
-                call, outputs = candidate, outcome
-                break
-    return call, outputs
+    for gradients, redirected in ((False, False), (False, True), (True, False), (True, True)):
+        for call in calls:
+            form = replace(call, gradients=gradients, redirected=redirected)
+            yield form
+            if (cast := in_model_precision(model, form)) is not form:
+                yield cast
 
 
 def _calls_without(label: str, model: nn.Module, call: Call) -> list[Call]:
@@ -107,8 +131,12 @@ def _calls_without(label: str, model: nn.Module, call: Call) -> list[Call]:
 
 def _only_loss_is_gone(before: Tensors, after: Tensors) -> bool:
     """Labels that a model is conditioned on change its predictions, and have to stay."""
-    scalars_before = sum(tensor.ndim == 0 for tensor in before.values())
-    scalars_after = sum(tensor.ndim == 0 for tensor in after.values())
-    if scalars_after < scalars_before:
+    changed = [
+        new for new in after.values() if not any(same_tensor(new, old) for old in before.values())
+    ]
+    if not changed:
         return True
-    return all(any(same_tensor(new, old) for old in before.values()) for new in after.values())
+    # Some models return only a loss when given labels, or only the last logits when not.
+    old_shapes = {old.shape for old in before.values()}
+    lost_a_loss = () in old_shapes and all(new.ndim for new in after.values())
+    return lost_a_loss and not any(new.shape in old_shapes for new in changed)

@@ -8,7 +8,6 @@ from torch import nn
 from trackstop.packaging.call import Call
 from trackstop.packaging.comparison import Probe, run_model
 from trackstop.packaging.loader import Tensors
-from trackstop.packaging.runner import Outcome
 
 Axis = tuple[str, int]
 """An input's name, and one of its dimensions."""
@@ -59,21 +58,13 @@ class ProbedModel:
         return Probe(inputs, outputs)
 
 
-def cut_to_few_rows(model: nn.Module, call: Call) -> tuple[Call, Outcome]:
-    """`call` cut to a few rows if the model accepts that, and the outcome of the result."""
-    axes = _all_axes(call.tensors)
-    groups = _possible_groups(call.tensors, axes[0], taken=set()) if axes else []
-    for group in groups:
-        small = call.using(_resized(call.tensors, group, _FEW_ROWS))
-        outputs = run_model(model, small)
-        if not isinstance(outputs, str):
-            return small, outputs
-    return call, run_model(model, call)
+def probe_sizes(model: nn.Module, whole: Call, outputs: Tensors) -> ProbedModel:
+    """Try each axis of a few rows of `whole` at other sizes, alone and with those of its size.
 
-
-def probe_sizes(model: nn.Module, call: Call, outputs: Tensors) -> ProbedModel:
-    """Try each axis of `call` at other sizes, alone and with those of the same size."""
-    probed = ProbedModel(model, call, probes=[Probe(call.tensors, outputs)])
+    The whole call, with its `outputs`, is among the probes as well.
+    """
+    call, few_outputs = _cut_to_few_rows(model, whole) or (whole, outputs)
+    probed = ProbedModel(model, call, probes=[Probe(call.tensors, few_outputs)])
     for axis in _all_axes(call.tensors):
         taken = probed.free_axes()
         if axis in taken:
@@ -88,7 +79,40 @@ def probe_sizes(model: nn.Module, call: Call, outputs: Tensors) -> ProbedModel:
         outcome = run_model(model, probed.call.using(smallest))
         if not isinstance(outcome, str):
             probed.probes.append(Probe(smallest, outcome))
+    if call is not whole:
+        probed.probes.append(Probe(whole.tensors, outputs))
+    if any(isinstance(module, nn.TransformerEncoder) for module in model.modules()):
+        probed.probes += _padded_probes(probed)
     return probed
+
+
+def _cut_to_few_rows(model: nn.Module, call: Call) -> tuple[Call, Tensors] | None:
+    axes = _all_axes(call.tensors)
+    for group in _possible_groups(call.tensors, axes[0], taken=set()) if axes else []:
+        small = call.using(_resized(call.tensors, group, _FEW_ROWS))
+        outputs = run_model(model, small)
+        if not isinstance(outputs, str):
+            return small, outputs
+    return None
+
+
+def _padded_probes(probed: ProbedModel) -> list[Probe]:
+    """Probes whose last row ends in padding, in case the validated batch had none.
+
+    torch's encoder answers with zeros for padding, and its graph does not.
+    """
+    probes = []
+    for padding in (0, 1):
+        inputs = {name: tensor.clone() for name, tensor in probed.call.tensors.items()}
+        for tensor in inputs.values():
+            if tensor.ndim > 1:
+                tensor[-1:, (tensor.shape[1] + 1) // 2 :] = padding
+            elif tensor.ndim == 1 and not tensor.is_floating_point():
+                tensor[-1:] = (tensor[-1:] + 1) // 2
+        outputs = run_model(probed.model, probed.call.using(inputs))
+        if not isinstance(outputs, str):
+            probes.append(Probe(inputs, outputs))
+    return probes
 
 
 def _add_if_free(probed: ProbedModel, group: AxisGroup) -> bool:

@@ -1,25 +1,34 @@
-"""A run's side of `register=`: learning the model's inputs, then packaging its best weights."""
+"""A run's side of `register=`: keeping the best check's witness, rehearsing, and packaging."""
 
 import logging
-from collections.abc import Mapping
+import tempfile
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from trackstop.model.observer import CallObserver
-from trackstop.packaging.call import Call, CallOutline, from_example
+from trackstop.errors import TrackstopError
+from trackstop.model.shards import runs_on_all_ranks
+from trackstop.model.unwrap import served_module
+from trackstop.packaging.call import Call, from_example
 from trackstop.packaging.options import Register
+from trackstop.packaging.outline import CallOutline
 from trackstop.packaging.package import (
     Package,
     package_model,
     require_packageable,
     unknown_inputs_message,
 )
-from trackstop.packaging.recording import InputRecorder
-from trackstop.packaging.replica import served_module
+from trackstop.packaging.recording import CallRecorder, Recorded, make_witness
+from trackstop.packaging.witness import Witness
+from trackstop.run.unregistered import Evidence
+from trackstop.run.validation import Validated
 
 _log = logging.getLogger("trackstop")
+
+REHEARSE_AFTER_SECONDS = 60.0
 
 
 class Registration:
@@ -29,54 +38,113 @@ class Registration:
         TrackstopError: The model is of a kind that no format can hold.
     """
 
-    def __init__(self, model: nn.Module, register: Register, observer: CallObserver) -> None:
+    def __init__(self, model: nn.Module, register: Register, recorder: CallRecorder) -> None:
         require_packageable(model)
         self.name = register.name
-        self._model = model
-        self._register = register
-        self._checked = False
+        self._witness: Witness | None = None
+        self._model, self._register, self._recorder = model, register, recorder
+        self._can_call = not runs_on_all_ranks(model)
+        self._began = time.monotonic()
+        self._checked = self._rehearsed = self._rehearsed_alternatives = False
+        self._best: Recorded | None = None
+        self._latest: Recorded | None = None
         self._outline: CallOutline | None = None
-        self._outlined_call: Call | None = None
         self._example: Call | None = None
-        self._recorder: InputRecorder | None = None
-        forward = served_module(model).forward
-        if register.example is None:
-            self._recorder = InputRecorder(forward, observer)
-        else:
-            self._example = from_example(forward, register.example)
+        if register.example is not None:
+            self._example = from_example(served_module(model).forward, register.example)
+
+    def resume(self, outline: CallOutline | None) -> None:
+        """Take the call of an earlier process's best."""
+        self._outline = outline or self._outline
 
     def missing_inputs(self) -> str | None:
         """A sentence that names the fix if no inputs are known yet, else None."""
-        if self._call() or self._outline:
+        if self._example or self._latest or self._outline:
             return None
         return unknown_inputs_message(self._model)
 
-    def after_check(self) -> None:
-        """Warn at the first check if the model's inputs are still unknown."""
+    def on_check(self, validated: Validated, *, is_best: bool) -> None:
+        """Keep the witness of a new best, and warn at the first check if no inputs are known."""
+        recorded = validated.recorded
+        self._latest = recorded or self._latest
+        if is_best:
+            self._best, self._witness = recorded, self._witness_of(validated)
+            self._outline = None if recorded else self._outline
         if not self._checked and (problem := self.missing_inputs()):
             _log.warning("trackstop: the model cannot be registered so far. %s", problem)
         self._checked = True
 
-    def state_dict(self) -> dict[str, Any]:
-        """What a resume needs to know of the inputs, as plain data without their values."""
-        call = self._call()
-        if call and call is not self._outlined_call:  # An outline reads every value.
-            self._outline = call.outline()
-            self._outlined_call = call
-        return {"version": 1, "inputs": self._outline}
+    def rehearse_if_due(
+        self, validated: Validated, weights: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        """Package this check's model once, only to report now what would fail at the end."""
+        recorded = validated.recorded
+        is_late = not self._rehearsed and time.monotonic() - self._began >= REHEARSE_AFTER_SECONDS
+        is_in_doubt = bool(recorded and recorded.call.alternatives and not self._example)
+        if not (is_late or (is_in_doubt and not self._rehearsed_alternatives)):
+            return
+        if self.missing_inputs() or validated.doubt:  # The user has been told.
+            return
+        self._rehearsed, self._rehearsed_alternatives = True, is_in_doubt
+        witness = self._witness_of(validated) if self._can_call else None
+        try:
+            with tempfile.TemporaryDirectory(prefix="trackstop-") as scratch:
+                self._package(weights(), Path(scratch, "model"), recorded, witness)
+        except (TrackstopError, OSError) as error:
+            _log.warning(
+                "trackstop: a rehearsal shows that the model cannot be registered as it is. %s "
+                "Training goes on, and ts.register_model can register its best weights later.",
+                error,
+            )
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the inputs that an earlier process learned, in case this one sees none."""
-        self._outline = state["inputs"]
+    def evidence(self) -> Evidence:
+        """What this process knows of the best check, for a later attempt to register it."""
+        return self._inputs(self._best), self._witness
 
     def package(self, weights: Mapping[str, Any], folder: Path) -> Package:
-        """Write the model with `weights` into the new `folder`, and verify it.
+        """Write the restored model with `weights` into the new `folder`, and verify it.
 
         Raises:
             TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
         """
-        inputs = self._call() or self._outline
-        return package_model(self._model, weights, self._register, folder, inputs=inputs)
+        return self._package(weights, folder, self._best, self._witness, is_restored=True)
 
-    def _call(self) -> Call | None:
-        return self._recorder.best_call() if self._recorder else self._example
+    def _package(
+        self,
+        weights: Mapping[str, Any],
+        folder: Path,
+        recorded: Recorded | None,
+        witness: Witness | None,
+        *,
+        is_restored: bool = False,
+    ) -> Package:
+        return package_model(
+            self._model,
+            weights,
+            self._register,
+            folder,
+            inputs=self._inputs(recorded),
+            witness=witness,
+            holds_weights=is_restored and self._can_call,
+        )
+
+    def _inputs(self, recorded: Recorded | None) -> Call | CallOutline | None:
+        if self._example:
+            return self._example
+        if recorded:
+            return self._recorder.served(recorded)
+        # The best has no call of this process. A later one lends its values if it is alike.
+        later = self._recorder.served(self._latest) if self._latest else None
+        if self._outline is None or (later and later.template == self._outline["template"]):
+            return later
+        return self._outline
+
+    def _witness_of(self, validated: Validated) -> Witness | None:
+        """Validation's own, or else one that is made now."""
+        recorded = validated.recorded
+        if recorded and recorded.witness and not (self._example and recorded.call.omitted):
+            return recorded.witness
+        call = self._example or (recorded.call if recorded else None)
+        if call is None or validated.weights or not self._can_call:
+            return None
+        return make_witness(self._model, call)

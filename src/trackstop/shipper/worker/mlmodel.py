@@ -1,6 +1,7 @@
 """Completing a packaged model's folder into an MLflow model."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from trackstop.compat.mlflow import save_input_example
 from trackstop.errors import TrackstopError
 
 _VERSION = 1
+_ALLOW_CODE = "MLFLOW_ALLOW_MODEL_CODE_EXECUTION"
 
 
 def write_mlmodel(package: Path, target: Path, *, model_id: str, run_id: str) -> None:
@@ -34,7 +36,9 @@ def write_mlmodel(package: Path, target: Path, *, model_id: str, run_id: str) ->
         _schema(manifest["inputs"], named=manifest["named_inputs"]),
         _schema(manifest["outputs"], named=manifest["outputs"][0]["name"] != ""),
     )
-    model = Model(run_id=run_id, model_id=model_id, signature=signature, flavors=_flavors(manifest))
+    model = Model(
+        run_id=run_id, model_id=model_id, signature=signature, flavors=_flavors(manifest, package)
+    )
     stored = [path for part in ("code", "data") for path in (package / part).rglob("*")]
     model.model_size_bytes = sum(path.stat().st_size for path in stored if path.is_file())
     if (example := package / "data" / "example.npz").exists():
@@ -53,7 +57,7 @@ def _schema(specs: list[dict[str, Any]], *, named: bool) -> Schema:
     )
 
 
-def _flavors(manifest: dict[str, Any]) -> dict[str, Any]:
+def _flavors(manifest: dict[str, Any], package: Path) -> dict[str, Any]:
     pyfunc = {
         "loader_module": manifest["loader"],
         "code": "code",
@@ -62,9 +66,12 @@ def _flavors(manifest: dict[str, Any]) -> dict[str, Any]:
         "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
         "python_version": manifest["python"],
     }
-    # Without code, a graph also loads where MLflow is told to run none.
-    code = "code" if manifest["format"] == "code" else None
-    pytorch = {"model_data": "data", "pytorch_version": manifest["torch"], "code": code}
+    data, code = "data", "code" if manifest["format"] == "code" else None
+    # The bare graph refuses `eval()`, but it alone loads where MLflow is told to run no code.
+    may_run_code = os.environ.get(_ALLOW_CODE, "true").lower() not in ("false", "0")
+    if may_run_code and (package / "data" / "native").is_dir():
+        data, code = "data/native", "code"
+    pytorch = {"model_data": data, "pytorch_version": manifest["torch"], "code": code}
     return {"python_function": pyfunc, "pytorch": pytorch}
 
 

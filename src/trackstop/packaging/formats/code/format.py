@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from trackstop.compat.torch import persistent_buffers
-from trackstop.packaging import loader, manifest, runner
-from trackstop.packaging.call import Call, from_outline
+from trackstop.errors import TrackstopError
+from trackstop.packaging import manifest, runner
+from trackstop.packaging.call import Call
 from trackstop.packaging.comparison import Probe, describe_mismatch, run_model
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.options import Register
+from trackstop.packaging.outline import made_up
 from trackstop.packaging.requirements import OwnCode, pins, top_level
 from trackstop.packaging.sizes import ProbedModel
 
@@ -42,6 +44,14 @@ class CodeFormat:
         own_code = OwnCode(register.requirements)
         reachable = Reachability(probed.model, own_code)
         _require_importable(reachable.imports, own_code, folder / "code", register)
+        if summarised := reachable.summarised_arrays():
+            name = summarised[0]
+            raise TrackstopError(
+                f"The model needs a bundle of its code, which would store all rows of {name!r}, "
+                "although forward uses only a statistic of them. Compute that once, as in "
+                f"self.register_buffer('mean', {name}.mean(0), persistent=False), "
+                "and read the buffer."
+            )
         try:
             libraries = save_model(probed.model, folder / "data" / "model.pth", reachable, own_code)
         except OSError:
@@ -100,12 +110,12 @@ def _require_importable(
 
 def _forget_batches(model: nn.Module, call: Call) -> None:
     """Overwrite what `forward` keeps of its inputs, such as attention maps, using made-up ones."""
-    made_up = from_outline(call.outline(), random_integers=False)
+    invented = made_up(call, random_integers=False)
 
     def run() -> None:
         # A model may refuse made-up values with any error.
         with suppress(Exception), torch.no_grad():
-            loader.call(model, made_up.template, made_up.tensors)
+            invented.make(model, invented.tensors)
 
     attributes = [value for module in model.modules() for value in vars(module).values()]
     lists = [value for value in attributes if isinstance(value, list)]

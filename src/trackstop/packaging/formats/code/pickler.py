@@ -25,9 +25,10 @@ from trackstop.packaging.formats.code.bytecode import used_names
 from trackstop.packaging.formats.code.reachability import Reachability, is_attribute_dict
 from trackstop.packaging.replica import TRAINING_OBJECTS, on_cpu
 from trackstop.packaging.requirements import OwnCode
-from trackstop.store.masking import is_secret
+from trackstop.store.masking import MASK, is_secret, mask_text
 
 _PROTOCOL = 4
+_SHORTEST_SECRET = 8
 _DEFAULT_REDUCERS = {
     object.__reduce_ex__,
     object.__reduce__,
@@ -100,19 +101,24 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The attributes in `namespace` that are to be stored."""
         is_users = self._reachable.is_users(owner)
         return {
-            name: self._without_secrets(value)
+            name: self._without_secrets(value, name)
             for name, value in namespace.items()
             if not isinstance(name, str)
             or self._reachable.needs(owner, name)
             or _is_kept_unread(value, is_users)
         }
 
-    def _without_secrets(self, value: object) -> object:
-        """A dict of settings without the secrets that no reached code asks for."""
+    def _without_secrets(self, value: object, name: object) -> object:
+        """`value` with its secrets masked, and left out of a dict if no reached code asks."""
+        if type(value) is str and isinstance(name, str) and not name.startswith("__"):
+            # A short value that forward reads under such a name is a setting: `token = "cls"`.
+            is_named_so = len(value) >= _SHORTEST_SECRET and is_secret(name, value)
+            masked = MASK if is_named_so else mask_text(value)
+            return value if masked == value else masked
         if type(value) is not dict:
             return value
         kept = {
-            key: self._without_secrets(item)
+            key: self._without_secrets(item, key)
             for key, item in value.items()
             if not (isinstance(key, str) and isinstance(item, str) and is_secret(key, item))
             or self._reachable.needs(dict, key)
@@ -156,7 +162,7 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if name in only_measured:
                 stored[name] = _zeros_like(value)
             else:
-                stored[name] = self._without_secrets(on_cpu(value))
+                stored[name] = self._without_secrets(on_cpu(value), name)
         return stored
 
     def _reduce_class(self, cls: type) -> Reduction | None:

@@ -21,7 +21,10 @@ from trackstop.packaging.requirements import OwnCode
 
 _CONSTRUCTORS = {"__init__", "__post_init__"}
 _UNUSED_DUNDERS = {
+    "__annotate__",
+    "__annotate_func__",
     "__annotations__",
+    "__annotations_cache__",
     "__builtins__",
     "__cached__",
     "__del__",
@@ -31,10 +34,19 @@ _UNUSED_DUNDERS = {
     "__path__",
     "__repr__",
     "__spec__",
+    "__static_attributes__",
     "__str__",
 }
 # These name every field of a dataclass, which is no reason to keep them all.
-_UNSEARCHED = {"__eq__", "__hash__", "__match_args__", "__dataclass_fields__", "__doc__"}
+_UNSEARCHED = {
+    "__eq__",
+    "__hash__",
+    "__match_args__",
+    "__dataclass_fields__",
+    "__doc__",
+    "__replace__",
+}
+_MANY_ROWS = 16
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
@@ -58,6 +70,9 @@ class Reachability:
         self._own_names = {"forward", ABC_REGISTRY}
         self._library_names = {"train"}
         self._texts: set[str] = set()
+        self._tables: set[str] = set()
+        self._summarised: set[str] = set()
+        self._used_whole: set[str] = set()
         self._computes_names = False
         self._name_prefixes: tuple[str, ...] = ()
         self._constructible: set[type] = set()
@@ -85,6 +100,16 @@ class Reachability:
             return True
         return name in self._library_names and name in self._names_of_library_bases(owner)
 
+    def summarised_arrays(self) -> list[str]:
+        """The names of the arrays of many rows, of which reached code only takes statistics."""
+        only_summarised = self._summarised - self._used_whole
+        return sorted(name for name in only_summarised if name in self._tables)
+
+    def _note_table(self, name: str, value: Any) -> None:
+        is_array = hasattr(type(value), "__array__") and not isinstance(value, nn.Parameter)
+        if is_array and getattr(value, "shape", ())[:1] >= (_MANY_ROWS,):
+            self._tables.add(name)
+
     def is_users(self, cls: type) -> bool:
         """Whether the user's code decides which attributes an instance of `cls` has."""
         if cls in (Namespace, SimpleNamespace, ModuleType) or is_attribute_dict(cls):
@@ -100,6 +125,7 @@ class Reachability:
             if self.needs(owner, name) or (name in self._library_names and not is_users(owner)):
                 self._queue.append(value)
                 self._note_constructible(value)
+                self._note_table(name, value)
             else:
                 self._waiting.append(attribute)
 
@@ -141,10 +167,13 @@ class Reachability:
             return
         self._own_names |= used.attributes
         self.imports |= used.imports
+        self._summarised |= used.summarised
+        self._used_whole |= used.used_whole
         self._queue += [function.__defaults__, function.__kwdefaults__]
         for name in used.variables:
             value = enclosed.get(name, function.__globals__.get(name))
             self._queue.append(value)
+            self._note_table(name, value)
             # A method that names its own class is calling `super(Class, self)`.
             if name != "__class__" and name not in function.__qualname__.split("."):
                 self._note_constructible(value)

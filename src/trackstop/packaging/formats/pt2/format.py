@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trackstop.compat.torch import share_state, size_oblivious_export
+from trackstop.compat.torch import save_unzipped, share_state, size_oblivious_export
 from trackstop.packaging import loader, manifest
 from trackstop.packaging.call import Call, is_parameter_name
 from trackstop.packaging.comparison import describe_mismatch
 from trackstop.packaging.formats.protocol import FormatError
+from trackstop.packaging.formats.pt2.folding import fold_constants
 from trackstop.packaging.formats.pt2.size_limits import allow_size_one, fixed_size, needless_limit
 from trackstop.packaging.options import Register
 from trackstop.packaging.requirements import pins
@@ -29,10 +30,13 @@ class Pt2Format:
 
     def write(self, probed: ProbedModel, folder: Path, register: Register) -> None:
         """Export a graph that takes the sizes that the model takes, and needs only torch."""
+        if probed.call.gradients:
+            raise FormatError("forward needs gradients enabled")
         manifest.start_package(folder, probed, register)
         call = probed.call.tensors_only()
         try:
             program = _export_for_all_sizes(probed, call)
+            fold_constants(program)
             _remove_private_data(program, call)
             # Through a Python file, a full disk is an OSError.
             with (folder / "data" / "model.pt2").open("wb") as file:
@@ -43,6 +47,7 @@ class Pt2Format:
             if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
                 raise FormatError("forward branches on the values of a tensor") from error
             raise FormatError(f"torch.export failed ({describe_error(error)})") from error
+        _write_native_entry(folder / "data" / "native")
         requirements = pins((), register.requirements)
         manifest.write_manifest(folder, probed, format="pt2", call=call, requirements=requirements)
 
@@ -57,6 +62,18 @@ class Pt2Format:
             actual = run_repeatably(served.run, served.module, probe.inputs)
             if mismatch := describe_mismatch("the exported graph", actual, probe):
                 raise FormatError(mismatch)
+
+
+def _write_native_entry(folder: Path) -> None:
+    """Have `mlflow.pytorch` load the graph through `loader.Unpickler`, so that `eval` works."""
+    folder.mkdir()
+    save_unzipped(_AnyCall(), folder / "model.pth")
+    (folder / "pickle_module_info.txt").write_text(manifest.loader_name())
+
+
+class _AnyCall:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
 
 
 def _export_for_all_sizes(probed: ProbedModel, call: Call) -> ExportedProgram:
@@ -93,7 +110,7 @@ def _tensor_adapter(model: nn.Module, call: Call, names: list[str]) -> nn.Module
     """
 
     def forward(_: nn.Module, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> object:
-        return loader.call(model, call.template, dict(zip(names, args, strict=False)) | kwargs)
+        return call.make(model, dict(zip(names, args, strict=False)) | kwargs)
 
     # Export names the graph's inputs after the parameters of `forward`.
     labels = [name if is_parameter_name(name) else f"input_{i}_" for i, name in enumerate(names)]

@@ -1,0 +1,64 @@
+"""Finding the best weights that a user names, and making a model of them. It needs no MLflow."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from trackstop.checkpoints import stored_attributes
+from trackstop.checkpoints.files import Checkpoint, read_header
+from trackstop.checkpoints.statefile import read_weights
+from trackstop.checkpoints.weights import put_weights
+from trackstop.errors import TrackstopError, require
+from trackstop.events import Result
+from trackstop.journal.folder import RunFolder
+from trackstop.model import attributes
+from trackstop.store.uris import with_credentials
+
+Source = Result | str | os.PathLike[str]
+"""A result, a run id, a ``models:/`` URI, or a result's `checkpoint`."""
+
+Store = str | os.PathLike[str] | None
+
+
+def locate(source: Source, tracking_uri: Store) -> tuple[str, Store]:
+    """A path, run id or URI for `source`, and the store to look in."""
+    if isinstance(source, Result):
+        if source.checkpoint is None:
+            raise TrackstopError(f"This run has no best weights. {source.message}")
+        tracking_uri = tracking_uri or with_credentials(source.tracking_uri)
+        # The file of a run that was pending is gone once the run has been delivered.
+        here = Path(source.checkpoint).exists()
+        source = source.checkpoint if here else source.run_id or _delivered_run(source.checkpoint)
+    ok = isinstance(source, str | os.PathLike)
+    require(ok, "source", source, "run.result, a run id, a models:/ URI or a checkpoint's path")
+    return os.fspath(source), tracking_uri
+
+
+def local_files(source: str) -> list[Path]:
+    """The files of the checkpoint, if `source` is the path of one of them."""
+    if not (file := Path(source)).is_file():
+        return []
+    if not re.fullmatch(r"best\.\d+-of-\d+\.safetensors", file.name):
+        return [file]
+    files = Checkpoint("best", 0, file.parent).files()
+    require(bool(files), "source", source, "a shard that has all the others beside it")
+    return files
+
+
+def load_best(model: nn.Module, files: Sequence[Path]) -> None:
+    """Give `model` the weights and the attributes that the files hold."""
+    weights = read_weights(files)
+    stored = read_header(files[0]).get("details", {}).get("attributes", [])
+    values, _ = stored_attributes.decode(stored)
+    if "n_averaged" in weights and not hasattr(model, "n_averaged"):
+        values = {(name.partition(".")[2], *keys): each for (name, *keys), each in values.items()}
+    with attributes.in_mode(model, training=True):  # Modules drop their caches.
+        put_weights(model, weights)
+        attributes.put(model, values)
+
+
+def _delivered_run(checkpoint: str) -> str:
+    return RunFolder(Path(checkpoint).parents[1]).address().run_id or checkpoint

@@ -1,0 +1,247 @@
+"""Following the model's calls to find each check's validation pass, and what it ran on.
+
+A pass is the calls since the last check, training step or change of weights. Training shows as a
+call with gradients or, where the model itself is not called, as a gradient of its weights.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import unserializable_hook
+
+from trackstop.checkpoints.swapped import ValidatedWeights, WeightSample
+from trackstop.model.attributes import Attributes, Path, Values
+from trackstop.model.fingerprint import Fingerprint
+from trackstop.model.observer import CallObserver, ObservedCall, OnOutput
+from trackstop.model.shards import runs_on_all_ranks
+from trackstop.packaging.recording import CallRecorder, Recorded
+
+_log = logging.getLogger("trackstop")
+
+# After so many passes that led to no check, the script calls the model in eval mode as it trains.
+_FALSE_STARTS = 3
+
+
+@dataclass
+class Validated:
+    """What a check's validation ran on.
+
+    Attributes:
+        recorded: The call to serve, on rank 0.
+        attributes: As they were before its first call.
+        weights: Reads its weights, if the model holds others now.
+        doubt: Why its weights are not known for sure, if they are not.
+        drew_random: Whether its first call used torch's generator.
+    """
+
+    recorded: Recorded | None = None
+    attributes: Attributes | None = None
+    weights: Callable[[], dict[str, Any]] | None = None
+    doubt: str | None = None
+    drew_random: bool = False
+
+
+@dataclass
+class _Pass:
+    eval_mode: bool
+    sample: WeightSample | None
+    earlier_samples: list[WeightSample]
+    hooks: ExitStack = field(default_factory=ExitStack)
+    validated: Validated = field(default_factory=Validated)
+    calls: int = 0
+    has_gradients: bool = False
+
+
+class ValidationWatch:
+    """Subscribes to the model's calls, and tells each check what was validated.
+
+    Args:
+        model: The tracked model.
+        observer: The observer to subscribe to.
+        recorder: On rank 0, which keeps calls and weights.
+
+    Attributes:
+        fingerprint: That of the passes so far.
+        written: The attributes that validation calls have been seen to write.
+    """
+
+    def __init__(
+        self, model: nn.Module, observer: CallObserver, recorder: CallRecorder | None
+    ) -> None:
+        self.wants_training_calls = recorder is not None
+        self.fingerprint = Fingerprint(model)
+        self.written: set[Path] = set()
+        self._model, self._observer, self._recorder = model, observer, recorder
+        self._is_sharded = runs_on_all_ranks(model)
+        self._weights = ValidatedWeights(model) if recorder and not self._is_sharded else None
+        self._pass: _Pass | None = None
+        self._false_starts = 0
+        self._paused = self._validates_in_eval_mode = self._writes_its_weights = False
+        observer.subscribe_to_inputs(self)
+        observer.on_close(self._drop_pass)
+
+    def on_call(self, call: ObservedCall) -> OnOutput | None:
+        """Take a call into account. Nothing that goes wrong here may end training."""
+        if not self._paused:
+            with self._never_raising():
+                return self._on_training(call) if call.training else self._on_validation(call)
+        return None
+
+    def note_validation(self) -> None:
+        """A framework says that validation is running, although the model may not be called."""
+        with self._never_raising():
+            self._join_pass(eval_mode=True)
+
+    def end_pass(self) -> Validated:
+        """A check has come: the calls since the last one were its validation."""
+        self._observer.report_compiled_calls()
+        current = self._pass
+        validated = current.validated if current else Validated()
+        if current:
+            self._validates_in_eval_mode |= current.eval_mode
+            self.fingerprint.end_pass()
+            self._find_swap(current)
+        validated.recorded = self._recorder.end_pass() if self._recorder else None
+        self._drop_pass()
+        self._false_starts = 0
+        return validated
+
+    def forget_pass(self) -> None:
+        """The calls since the last check no longer say anything about the model."""
+        self._drop_pass()
+
+    def release(self) -> None:
+        """The check no longer needs the weights of its pass."""
+        if self._weights:
+            self._weights.end_pass()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Ignore the calls that trackstop itself makes."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _on_training(self, call: ObservedCall) -> None:
+        if self._recorder and self._recorder.wants_training_call:
+            self._recorder.add_training_call(call.args, call.kwargs)
+        if not call.compiled:  # Otherwise it is reported late, and may have come before the pass.
+            self._drop_pass()
+
+    def _on_validation(self, call: ObservedCall) -> OnOutput | None:
+        if call.compiled:  # Only the last one is known, and not when it was made.
+            self.fingerprint.discard_pass()
+            if self._recorder:
+                self._recorder.add(call)
+            return None
+        in_eval_pass = self._pass is not None and self._pass.eval_mode
+        if not call.eval_mode and (self._validates_in_eval_mode or in_eval_pass):
+            return None
+        current = self._join_pass(eval_mode=call.eval_mode)
+        current.calls += 1
+        current.has_gradients = torch.is_grad_enabled()
+        self.fingerprint.add(call.args, call.kwargs)
+        finish = self._recorder.add(call) if self._recorder else None
+        if call.eval_mode and (finish or current.calls == 1):
+            return self._watch_writes(current, finish)
+        return None
+
+    def _join_pass(self, *, eval_mode: bool) -> _Pass:
+        """The pass in progress, or a new one if the mode or the weights are not its own."""
+        current, earlier = self._pass, []
+        if current and current.eval_mode == eval_mode:
+            if not current.sample or self._writes_its_weights or not current.sample.is_touched():
+                return current
+            earlier = [*current.earlier_samples[-_FALSE_STARTS:], current.sample]
+        self._drop_pass()
+        sample = None if self._is_sharded else WeightSample(self._model)
+        current = self._pass = _Pass(eval_mode, sample, earlier)
+        self.wants_training_calls = True
+        if sample:
+            with torch.inference_mode(False):
+                for parameter in sample.parameters[:1] + sample.parameters[-2:]:
+                    hook = unserializable_hook(lambda _: self._on_gradient())  # type: ignore[no-untyped-call]
+                    current.hooks.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+            if self._weights:
+                self._weights.begin_pass(sample, is_likely=self._false_starts < _FALSE_STARTS)
+        return current
+
+    def _watch_writes(
+        self, current: _Pass, finish: Callable[[object, Values], None] | None
+    ) -> OnOutput:
+        """Find what one call writes to the model: caches, and the state of a stateful one."""
+        is_plain = self._false_starts >= _FALSE_STARTS and not self.written
+        before = None if is_plain else Attributes(self._model, all_buffers=finish is not None)
+        random_state = torch.get_rng_state()
+
+        def on_output(output: object) -> None:
+            with self._never_raising():
+                written: Values = {}
+                if before:
+                    written = before.unlike(Attributes(self._model, all_buffers=finish is not None))
+                self.written |= written.keys()
+                if current.calls == 1:
+                    current.validated.attributes = before
+                    current.validated.drew_random = not random_state.equal(torch.get_rng_state())
+                if current.sample and current.sample.is_touched():
+                    self._writes_its_weights = True
+                if finish:
+                    finish(output, written)
+
+        return on_output
+
+    def _on_gradient(self) -> None:
+        if self._pass and self._pass.has_gradients:
+            self._observer.trains_in_eval_mode = True
+        self._drop_pass()
+
+    def _find_swap(self, current: _Pass) -> None:
+        """If the weights are no longer those of the pass, point the check at their copy."""
+        sample, validated = current.sample, current.validated
+        if sample is None or self._weights is None or self._writes_its_weights:
+            return
+        is_current = sample.is_current()
+        if current.earlier_samples:
+            validated.doubt = (
+                "the model was validated with more than one set of weights before this check, and "
+                "it is not known which the monitor scores. Call run.check while the model holds "
+                "those, before validating the others."
+            )
+        if is_current:
+            return
+        if any(earlier.is_current() for earlier in current.earlier_samples):
+            validated.attributes = None
+            if self._recorder:
+                self._recorder.forget_outputs()
+            return
+        self._weights.is_swapped = True
+        validated.weights = self._weights.reader()
+        if validated.weights is None:
+            validated.doubt = (
+                "the weights that were validated had been replaced by the time of this check, and "
+                "could not be kept. From the next check on, they are."
+            )
+
+    def _drop_pass(self) -> None:
+        current, self._pass = self._pass, None
+        self.wants_training_calls = bool(self._recorder and self._recorder.wants_training_call)
+        if current:
+            current.hooks.close()
+            self._false_starts += 1
+            self.fingerprint.discard_pass()
+            if self._recorder:
+                self._recorder.begin_pass()
+
+    @contextmanager
+    def _never_raising(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # The user's arguments and attributes can raise anything.
+            _log.debug("trackstop: a call of the model could not be followed.", exc_info=True)

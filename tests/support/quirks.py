@@ -51,7 +51,7 @@ class Quirky(nn.Module):
             self.cache = None
         elif self.caches:
             if self.cache is None:
-                self.cache = self.head.weight.detach().sum(1)
+                self.cache = next(self.head.parameters()).detach().sum()
             y = y + self.cache
         return y + torch.from_numpy(self.offset)
 
@@ -75,7 +75,7 @@ def halved(model, how):
 
 
 def _prune(model, epoch):
-    if epoch == 2:
+    if epoch == 2 and isinstance(model.head, nn.Linear):
         prune.l1_unstructured(model.head, "weight", 0.5)
 
 

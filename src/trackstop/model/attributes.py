@@ -225,7 +225,7 @@ def _same(one: Any, other: Any) -> bool:
     if one.original is not other.original:
         return False
     if isinstance(first, np.ndarray):
-        return first.tobytes() == second.tobytes()
+        return bool(first.tobytes() == second.tobytes())
     if first.is_cpu and second.is_cpu:
         return torch.equal(first, second)
     return bool(one.writes == other.writes)  # Comparing values would wait for the device.

@@ -55,7 +55,7 @@ class Fingerprint:
         else:
             hashes = [_hash_inputs(tensors)]
         for each in hashes:
-            total = _scramble(each).sum()
+            total = _scramble(each + self._by_rows).sum()  # A row of zeros counts too.
             earlier = self._sums.get(total.device)
             self._sums[total.device] = total if earlier is None else earlier + total
 

@@ -148,7 +148,7 @@ class CallObserver:
         model = self._model
         while isinstance(model, DataParallel | DistributedDataParallel | AveragedModel):
             model = model.module
-        if isinstance(model, torch.jit.RecursiveScriptModule):  # It takes no hooks.
+        if isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
             return
         torch_compat.never_compile_alone(CallObserver._before_call.__code__)
         torch_compat.never_compile_alone(CallObserver._after_call.__code__)

@@ -67,10 +67,10 @@ class _Members:
             table.update(members)
             for name in members:
                 vars(self._module).pop(name, None)
-        for name, table in _hook_tables(self._module).items():
-            for key in _torchs_own(table):
-                del table[key]
-            table.update(self._hooks.get(name, {}))
+        for name, hooks in _hook_tables(self._module).items():
+            for key in _torchs_own(hooks):
+                del hooks[key]
+            hooks.update(self._hooks.get(name, {}))
         for parameter, shape in self._shapes:
             if _shape(parameter) != shape:
                 parameter.data, parameter.grad = parameter.new_zeros(shape), None

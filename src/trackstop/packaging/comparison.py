@@ -81,6 +81,6 @@ def _by_how_much(actual: Tensors, expected: Tensors) -> str:
         if name in actual and not same_tensor(actual[name], tensor):
             if actual[name].shape != tensor.shape:
                 return f" (of shape {tuple(actual[name].shape)} instead of {tuple(tensor.shape)})"
-            gap = (actual[name].cdouble() - tensor.cdouble()).abs().nan_to_num(0).max()
+            gap = (actual[name].to(torch.complex128) - tensor).abs().nan_to_num(0).max()
             return f" (by up to {gap:.3g})"
     return ""

@@ -56,7 +56,7 @@ def call(
     """
     with ExitStack() as modes:
         if gradients:
-            modes.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+            modes.enter_context(torch.enable_grad())
             tensors = {
                 k: t.detach().requires_grad_(t.is_floating_point()) for k, t in tensors.items()
             }

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from trackstop.packaging.runner import seed_generators
 
 _SAMPLED_VALUES = 2**18  # Of all outputs together.
 _LEAST_VALUES_EACH = 256
-_PRIME = 7919
+_PRIME = 1_000_003
 
 
 class Sample(NamedTuple):
@@ -98,7 +99,7 @@ class Conditions:
     def now(cls, model: nn.Module) -> "Conditions":
         """Those of a call that is about to be made."""
         module, device = served_module(model), device_of(model)
-        is_cast = torch.amp.is_autocast_available(device.type)  # type: ignore[attr-defined]
+        is_cast = torch.amp.is_autocast_available(device.type)
         is_cast = is_cast and torch.is_autocast_enabled(device.type)
         return cls(
             device=device,
@@ -139,9 +140,7 @@ def sample_outputs(output: object) -> Samples:
 
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's first tensor is."""
-    first = next(model.parameters(), None)
-    if first is None:
-        first = next(model.buffers(), None)  # type: ignore[arg-type]
+    first = next(chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if first is None else first.device
 
 
@@ -159,5 +158,6 @@ def _spread(tensor: torch.Tensor, limit: int) -> torch.Tensor:
         return tensor.detach().flatten().clone()
     counter = torch.arange(limit, device=tensor.device)
     # One value from each stretch, at a varying place, so that no column is passed over.
-    places = counter * tensor.numel() // limit + counter * _PRIME % (tensor.numel() // limit)
+    offsets = counter * counter % _PRIME % (tensor.numel() // limit)
+    places = counter * tensor.numel() // limit + offsets
     return tensor.detach().take(places)

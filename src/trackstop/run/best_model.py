@@ -161,25 +161,28 @@ class BestModel:
             recorder.append(records.FileRemoved(target.name))
         shutil.rmtree(target, ignore_errors=True)
         try:
-            package = self._write_package(registration, target)
+            package = self._write_package(registration, best, target)
             recorder.append(file_record("model", target, names_in(target)))
         except (TrackstopError, OSError) as error:
-            unregistered.remember(self._options.model, best, registration.evidence())
             note = _not_registered(f"{mask_text(str(error))} Its best weights are kept.")
             return Conclusion(stop, note=note, packaging_failed=True)
         model = records.ModelToRegister(registration.name, package.format, package.served_call)
         return Conclusion(stop, model, package.remarks())
 
-    def _write_package(self, registration: Registration, target: Path) -> Package:
+    def _write_package(self, registration: Registration, best: Best, target: Path) -> Package:
         if self._misfit:
             raise TrackstopError(self._misfit)
         weights = self._checkpoints.best_weights()
         try:
-            return registration.package(weights, target)
-        except WitnessError:
-            if not self._state.restore_as_validated():
-                raise
-            return registration.package(weights, target)
+            try:
+                return registration.package(weights, target)
+            except WitnessError:
+                if not self._state.restore_as_validated():
+                    raise
+                return registration.package(weights, target)
+        except TrackstopError:
+            unregistered.remember(self._options.model, best, weights, registration.evidence())
+            raise
 
     def _keep(self, best: Best, validated: Validated, watch: ValidationWatch) -> None:
         self._state.keep(validated, watch.written)

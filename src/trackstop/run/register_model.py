@@ -12,7 +12,6 @@ from torch import nn
 from trackstop.checkpoints.files import Checkpoint, read_header
 from trackstop.checkpoints.sources import Source, load_best, locate
 from trackstop.checkpoints.statefile import read_weights
-from trackstop.checkpoints.weights import renamed_for, weights_of
 from trackstop.errors import TrackstopError, require, require_number
 from trackstop.events import Result
 from trackstop.journal import records
@@ -84,8 +83,8 @@ def register_model(
 
 def _package(model: nn.Module, stored: StoredBest, register: Register, folder: Path) -> Package:
     load_best(model, stored.files)
-    weights = renamed_for(weights_of(model).keys(), read_weights(stored.files))
-    inputs, witness = unregistered.evidence_of(stored.best)
+    weights = read_weights(stored.files)
+    inputs, witness = unregistered.evidence_of(stored.best, weights)
     inputs = inputs or read_header(stored.files[0]).get("details", {}).get("inputs")
     if register.example is not None:
         inputs = None

@@ -89,7 +89,9 @@ class ValidationWatch:
         """Take a call into account. Nothing that goes wrong here may end training."""
         if not self._paused:
             with self._never_raising():
-                return self._on_training(call) if call.training else self._on_validation(call)
+                if not call.training:
+                    return self._on_validation(call)
+                self._on_training(call)
         return None
 
     def note_validation(self) -> None:
@@ -167,8 +169,8 @@ class ValidationWatch:
         if sample:
             with torch.inference_mode(False):
                 for parameter in sample.parameters[:1] + sample.parameters[-2:]:
-                    hook = unserializable_hook(lambda _: self._on_gradient())  # type: ignore[no-untyped-call]
-                    current.hooks.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+                    hook = unserializable_hook(lambda _: self._on_gradient())
+                    current.hooks.enter_context(parameter.register_hook(hook))
             if self._weights:
                 self._weights.begin_pass(sample, is_likely=self._false_starts < _FALSE_STARTS)
         return current

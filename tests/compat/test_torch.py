@@ -106,6 +106,6 @@ def test_a_wrapper_with_a_renamed_child_keeps_its_weights(train, monkeypatch, ca
 )
 def test_a_rename_in_cloudpickle_costs_only_the_version(train, monkeypatch, private):
     monkeypatch.delattr(private)
-    result = train(zoo.Branching(), torch.randn(4, 8))
+    result = train(zoo.Branching(), torch.randn(4, 8), strict=False)
     assert result.version is None
     assert private.rpartition(".")[2] in result.note

@@ -1,5 +1,6 @@
 """The model that is restored and served is the one that was validated."""
 
+import functools
 import random
 
 import numpy as np
@@ -109,6 +110,70 @@ def test_two_sets_of_weights_in_one_validation_keep_those_at_the_check(offline, 
         run.check(val_loss=1)
     assert "more than one set of weights" in caplog.text
     np.testing.assert_allclose(predict(run, X.numpy()), raw, atol=1e-6)
+
+
+def test_weights_that_are_validated_through_functional_call_are_kept(offline):
+    model = Quirky().eval()
+    average = {name: each.detach() / 2 for name, each in model.named_parameters()}
+    with ts.track(model, register="m", **offline) as run:
+        seen = torch.func.functional_call(model, average, X)
+        run.check(val_loss=1)
+    assert_answers(model, seen)
+    np.testing.assert_allclose(predict(run, X.numpy()), seen, atol=1e-6)
+
+
+class Caching(nn.Linear):
+    """Each way to cache a function of the weights in eval mode. Only training clears them."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.by_rows, self.large = {}, None
+        self.register_buffer("unsaved", None, persistent=False)
+
+    @functools.cached_property
+    def total(self):
+        return self.weight.detach().sum()
+
+    def forward(self, x):
+        if self.training:
+            self.by_rows, self.large, self.unsaved = {}, None, None
+            vars(self).pop("total", None)
+            return super().forward(x)
+        if self.large is None:
+            self.large, self.unsaved = self.bias.detach().repeat(30_000), self.bias.detach() * 2
+        by_rows = self.by_rows.setdefault(len(x), self.bias.detach() * 3)
+        return super().forward(x) + self.large[:3] + self.unsaved + by_rows + self.total
+
+
+@pytest.mark.parametrize("crash_at", [None, 2])
+def test_every_kind_of_cache_is_cleared_also_after_a_resume(offline, crash_at):
+    def attempt(**more):
+        with ts.track(model := Caching(), optimizer := sgd(model), resume="k", **offline) as run:
+            return model, train(run, model, optimizer, best=1, **more)
+
+    try:
+        model, seen = attempt(crash_at=crash_at)
+    except RuntimeError as crash:
+        model, seen = attempt()[0], crash.args[1]
+    assert (model.by_rows, model.large, model.unsaved) == ({}, None, None)
+    assert_answers(model, seen)
+
+
+def test_a_model_that_is_left_in_eval_mode_trains_and_is_restored(offline):
+    model = Quirky().eval()
+    with ts.track(model, optimizer := sgd(model), register="m", **offline) as run:
+        seen = train(run, model, optimizer, best=1, around="copied average", training=False)
+    np.testing.assert_allclose(predict(run, X.numpy()), seen, atol=1e-6)
+
+
+def test_a_method_called_train_that_is_no_switch_is_not_called(offline):
+    class SelfTraining(nn.Linear):
+        def train(self, loader):
+            raise AssertionError
+
+    with ts.track(SelfTraining(4, 3), **offline) as run:
+        run.check(val_loss=1)
+    assert run.result.reason == "completed"
 
 
 def test_a_call_before_unseen_training_is_not_taken_for_validation(offline):

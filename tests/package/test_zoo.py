@@ -142,7 +142,7 @@ def test_a_model_answers_through_mlflows_server(trained, client, tmp_path):
 
 def test_a_model_that_fails_verification_keeps_its_weights_and_is_not_registered(client, name):
     model, register = ZOO["branching"].build(), ts.Register(name, format="pt2")
-    with ts.track(model, experiment=name, register=register, progress=False) as run:
+    with ts.track(model, experiment=name, register=register, strict=False) as run:
         model(torch.randn(4, 8))
         run.check(val_loss=1.0)
     assert run.result.version is None and "branches on the values" in run.result.note

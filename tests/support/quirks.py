@@ -1,5 +1,6 @@
 """Models and loops in which the validated model is easily mistaken for another."""
 
+import copy
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -51,7 +52,7 @@ class Quirky(nn.Module):
             self.cache = None
         elif self.caches:
             if self.cache is None:
-                self.cache = next(self.head.parameters()).detach().sum()
+                self.cache = list(self.head.modules())[-1].bias.detach().sum()
             y = y + self.cache
         return y + torch.from_numpy(self.offset)
 
@@ -72,6 +73,17 @@ def halved(model, how):
     put([each / 2 for each in before])
     yield
     put(before)
+
+
+@contextmanager
+def other_head(model):
+    """A frozen copy with other weights in the place of a layer."""
+    head = model.head
+    model.head = copy.deepcopy(head).requires_grad_(False) if not prune.is_pruned(head) else head
+    if model.head is not head:
+        next(model.head.parameters()).mul_(0.5)
+    yield
+    model.head = head
 
 
 def _prune(model, epoch):
@@ -103,19 +115,31 @@ AT_EACH_EPOCH = {
 AROUND_VALIDATION = {
     "copied average": lambda model: halved(model, "copy"),
     "rebound average": lambda model: halved(model, "rebind"),
+    "swapped layer": other_head,
     "inference mode": lambda model: torch.inference_mode(),
     "plain": lambda model: nullcontext(),
 }
 X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
 
 
-def train(run, model, optimizer, *, best, quirks=(), around="plain", epochs=4, crash_at=None):
+def train(
+    run,
+    model,
+    optimizer,
+    *,
+    best,
+    quirks=(),
+    around="plain",
+    epochs=4,
+    crash_at=None,
+    training=True,
+):
     """Train with a scripted score, and return the outputs on `X` at the best check."""
     seen = None
     for epoch in run.epochs(epochs):
         if epoch == crash_at:
             raise RuntimeError("crash", seen)
-        model.train()
+        model.train(training)
         for quirk in quirks:
             AT_EACH_EPOCH[quirk](model, epoch)
         optimizer.zero_grad()

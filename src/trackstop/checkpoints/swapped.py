@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trackstop.checkpoints.snapshot import Snapshot
 from trackstop.checkpoints.weights import plain_tensors
@@ -21,15 +22,39 @@ _SAMPLED_TENSORS = 16
 _SAMPLED_VALUES = 16
 
 
+class TrainedWeights:
+    """Finds the weights of `model` that may change: all but those that stay frozen.
+
+    What stands in for a weight during validation, as under `functional_call`, has no gradient
+    either. So a weight is frozen only if it is the very tensor that was frozen at the start.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._frozen = WeakIdKeyDictionary(
+            {p: True for p in model.parameters() if not p.requires_grad}
+        )
+
+    def __call__(self) -> dict[str, Tensor]:
+        """The present ones, by their plain names."""
+        return {
+            plain_key(name): each
+            for name, each in unwrap(self.model).named_parameters(remove_duplicate=False)
+            if _is_ordinary(each) and (each.requires_grad or each not in self._frozen)
+        }
+
+
 class WeightSample:
     """A few values of a few of the trained weights, taken without waiting for their device."""
 
-    def __init__(self, model: nn.Module) -> None:
-        trained = [each for each in model.parameters() if _is_trained(each)]
-        step = max(1, len(trained) // _SAMPLED_TENSORS)
-        self.parameters: list[nn.Parameter] = trained[::step] + trained[-1:]
-        self.size = sum(each.nbytes for each in trained)
-        self._values = [_some_values(each) for each in self.parameters]
+    def __init__(self, trained: TrainedWeights) -> None:
+        self._trained = trained
+        weights = list(trained().items())
+        step = max(1, len(weights) // _SAMPLED_TENSORS)
+        sampled = dict(weights[::step] + weights[-1:])
+        self.parameters = list(sampled.values())
+        self.size = sum(each.nbytes for _, each in weights)
+        self._values = {name: _some_values(each) for name, each in sampled.items()}
         self._stamp = self._take_stamp()
 
     def is_touched(self) -> bool:
@@ -38,28 +63,31 @@ class WeightSample:
         return before != self._stamp
 
     def is_current(self) -> bool:
-        """Whether the model holds the same values again, or still."""
-        pairs = zip(self._values, map(_some_values, self.parameters), strict=True)
-        return all(torch.equal(old.to(new.device), new) for old, new in pairs)
+        """Whether the model holds the same values again, or still, wherever it has the weight."""
+        now = self._trained()
+        pairs = (
+            (old, _some_values(now[name])) for name, old in self._values.items() if name in now
+        )
+        return all(torch.equal(old.to(new), new) for old, new in pairs if old.shape == new.shape)
 
     def _take_stamp(self) -> list[object]:
         # A write through `.data` is not counted, so values are read where that costs nothing.
-        return [
-            _some_values(each).tolist() if each.is_cpu else (each.data_ptr(), write_count(each))
+        return [id(next(self._trained.model.parameters(), None))] + [
+            _some_values(each).tolist() if each.is_cpu else (each.data_ptr(), _writes(each))
             for each in self.parameters[-2:]
         ]
 
 
 class ValidatedWeights:
-    """A copy of the trained weights and the buffers of `model`, from the start of a pass.
+    """A copy of the trained weights and the buffers of a model, from the start of a pass.
 
     Attributes:
         is_swapped: Whether the script has been seen to change the weights before its check.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, trained: TrainedWeights) -> None:
         self.is_swapped = False
-        self._model = model
+        self._trained = trained
         self._snapshot: Snapshot | None = None
         self._is_first = True
         self._is_small = self._holds_copy = False
@@ -74,7 +102,7 @@ class ValidatedWeights:
         self._holds_copy = self.is_swapped or reasons >= 2
         if self._holds_copy:
             self._snapshot = self._snapshot or Snapshot()
-            self._snapshot.take(plain_tensors(_changing_state(self._model)))
+            self._snapshot.take(plain_tensors(_changing_state(self._trained)))
 
     def reader(self) -> Callable[[], dict[str, Any]] | None:
         """What reads the copy until the next pass begins; None if this pass was not copied."""
@@ -88,9 +116,12 @@ class ValidatedWeights:
             self._snapshot = None
 
 
-def _is_trained(parameter: Tensor) -> bool:
-    ordinary = type(parameter) is nn.Parameter and not parameter.is_meta
-    return ordinary and parameter.requires_grad and parameter.numel() > 0
+def _is_ordinary(weight: Tensor) -> bool:
+    return type(weight) in (nn.Parameter, Tensor) and not weight.is_meta and weight.numel() > 0
+
+
+def _writes(weight: Tensor) -> int | None:
+    return None if weight.is_inference() else write_count(weight)
 
 
 def _some_values(tensor: Tensor) -> Tensor:
@@ -101,10 +132,9 @@ def _some_values(tensor: Tensor) -> Tensor:
     return values[:: max(1, len(values) // _SAMPLED_VALUES)].nan_to_num()
 
 
-def _changing_state(model: nn.Module) -> dict[str, Any]:
-    parameters = unwrap(model).named_parameters(remove_duplicate=False)
-    state: dict[str, Any] = {plain_key(name): p for name, p in parameters if _is_trained(p)}
-    for name, module in plain_modules(model):
+def _changing_state(trained: TrainedWeights) -> dict[str, Any]:
+    state = trained()
+    for name, module in plain_modules(trained.model):
         for key, buffer in persistent_buffers(module).items():
             if buffer is not None and not nn.parameter.is_lazy(buffer):
                 state[f"{name}.{key}".lstrip(".")] = buffer

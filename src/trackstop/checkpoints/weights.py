@@ -29,7 +29,10 @@ def weights_of(model: torch.nn.Module, instead: Mapping[str, Any] | None = None)
     standard = getattr(module.state_dict, "__func__", None) is torch.nn.Module.state_dict
     state = module.state_dict(keep_vars=True) if standard else module.state_dict()
     weights = plain_tensors(dict(zip(map(plain_key, state), state.values(), strict=True)))
-    return {key: instead.get(key, live) for key, live in weights.items()} if instead else weights
+    for key, other in (instead or {}).items():
+        if key in weights and getattr(other, "shape", None) == getattr(weights[key], "shape", None):
+            weights[key] = other
+    return weights
 
 
 def plain_tensors(state: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +53,7 @@ def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
             f"{_MISFIT} Only stored: {sorted(weights.keys() - keys.keys())[:5]}; "
             f"only in the model: {sorted(keys.keys() - weights.keys())[:5]}."
         )
+    _require_same_shapes(module, weights)
     _resize_buffers(module, weights)
     try:
         for plain, key in keys.items():
@@ -78,6 +82,19 @@ def renamed_for(keys: Set[str], weights: Mapping[str, Any]) -> Mapping[str, Any]
             renamed[key] = renamed.pop(unpruned)
             renamed[unpruned + MASK] = torch.ones_like(renamed[key])
     return renamed
+
+
+def _require_same_shapes(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """`load_state_dict` would raise only after it had loaded the other weights."""
+    for name, live in model.named_parameters():
+        stored = weights.get(plain_key(name))
+        if (
+            type(live) is torch.nn.Parameter
+            and isinstance(stored, torch.Tensor)
+            and stored.shape != live.shape
+        ):
+            shapes = f"{tuple(stored.shape)} stored, {tuple(live.shape)} in the model"
+            raise MisfitError(f"{_MISFIT} There is a size mismatch for {name}: {shapes}.")
 
 
 def _resize_buffers(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:

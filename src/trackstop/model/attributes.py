@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import inspect
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -58,10 +59,12 @@ class Attributes:
 
     Attributes:
         kept: Each value by its path, in a form that only this module reads.
+        activations: The paths of those that a training step has computed and left there.
     """
 
     def __init__(self, model: nn.Module, *, all_buffers: bool = False) -> None:
         self.kept: Values = {}
+        self.activations: set[Path] = set()
         self._cleared: set[Path] = set()  # Caches that did not exist before they were filled.
         for name, module in plain_modules(model):
             if type(module).__module__.startswith("torchmetrics."):
@@ -82,7 +85,11 @@ class Attributes:
     def unlike(self, other: "Attributes") -> Values:
         """The values here that are different in `other`, containers before their entries."""
         own, others = self.kept, other.kept
-        paths = [path for path, kept in own.items() if not _same(kept, others.get(path, ABSENT))]
+        paths = [
+            path
+            for path, kept in own.items()
+            if kept is not (theirs := others.get(path, ABSENT)) and not _same(kept, theirs)
+        ]
         return {path: self[path] for path in sorted([*paths, *others.keys() - own.keys()], key=len)}
 
     def override(self, values: Mapping[Path, Any]) -> None:
@@ -130,7 +137,10 @@ class Attributes:
 
     def _keep(self, path: Path, value: Any) -> None:
         self.kept[path] = value
-        if is_array(value):
+        if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+            self.kept[path] = value.detach()  # Its graph must not be kept alive.
+            self.activations.add(path)
+        elif is_array(value):
             self.kept[path] = _copied_array(value)
         elif type(value) in (list, set) and len(value) <= SMALL:
             self.kept[path] = _Copied(value, value.copy())
@@ -162,10 +172,10 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Be in training or eval mode for the block, and give each module its own mode back."""
     modes = {module: module.training for module in model.modules()}
     try:
-        model.train(training)
+        _set_mode(model, training)
         yield
     finally:
-        model.train(modes[model])
+        _set_mode(model, modes[model])
         for module in model.modules():
             module.training = modes.get(module, module.training)
 
@@ -185,6 +195,16 @@ def describe(path: Path) -> str:
     return ".".join(str(part) for part in path if part != "")
 
 
+def _set_mode(model: nn.Module, training: bool) -> None:
+    """Some models have a training loop under the name `train`, and exported ones refuse it."""
+    parameters = list(inspect.signature(type(model).train).parameters)
+    is_a_switch = parameters[1:2] in (["mode"], ["args"], ["training"]) and "train" not in vars(
+        model
+    )
+    with suppress(NotImplementedError):
+        (type(model) if is_a_switch else nn.Module).train(model, training)
+
+
 def _entries(value: Any) -> dict[Any, Any]:
     """The live entries of a dict or a holder of settings; of anything else, none."""
     if isinstance(value, dict):
@@ -196,8 +216,6 @@ def _entries(value: Any) -> dict[Any, Any]:
 def _copied_array(array: Any) -> object:
     if isinstance(array, np.ndarray):
         return _Copied(array, array.copy()) if array.size <= SMALL else array
-    if array.grad_fn is not None:  # An activation, whose graph must not be kept alive.
-        return array.detach()
     ordinary = type(array) is torch.Tensor and array.layout == torch.strided and not array.is_meta
     if not ordinary or array.is_nested or array.numel() > SMALL:
         return array

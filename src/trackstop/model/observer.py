@@ -7,7 +7,7 @@ copies of the model. It installs nothing until somebody subscribes.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -77,10 +77,13 @@ class CallObserver:
 
     Attributes:
         trains_in_eval_mode: While this is true, every call with gradients counts as training.
+        misses_calls: Whether validation calls have overlapped in threads, as under DataParallel.
+            Only one of those at a time is reported.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.trains_in_eval_mode = False
+        self.trains_in_eval_mode = self.misses_calls = False
+        self._one_call = Lock()
         self._model = model
         self._is_compiled_in_place = False
         self._running: _RunningCall | None = None
@@ -177,13 +180,15 @@ class CallObserver:
             for subscriber in self._subscribers:
                 if subscriber.wants_training_calls and _is_real(module, args, kwargs):
                     subscriber.on_call(ObservedCall(args, kwargs, training=True))
-        elif running := self._running:
-            if running.thread == get_ident():
-                running.depth += 1
+        elif (running := self._running) and running.thread == get_ident():
+            running.depth += 1
         elif _is_real(module, args, kwargs):
             self._begin_call(module, ObservedCall(args, kwargs, False, not module.training))
 
     def _begin_call(self, module: nn.Module, call: ObservedCall) -> None:
+        if not self._one_call.acquire(blocking=False):
+            self.misses_calls = True
+            return
         running = self._running = _RunningCall(get_ident(), [])
         # Only for this call, so that training steps do not pay for a second hook.
         if not self._is_compiled_in_place:
@@ -205,8 +210,11 @@ class CallObserver:
         self._running = None
         if running.hook:
             running.hook.remove()
-        for listener in running.listeners:
-            listener(output)
+        try:
+            for listener in running.listeners:
+                listener(output)
+        finally:
+            self._one_call.release()
 
 
 def _is_real(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -214,6 +222,8 @@ def _is_real(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if is_running_step_as_forward(module):
         return False
     if torch.jit.is_tracing() or torch_compat.in_fake_mode():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         return False
     tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     return not any(map(torch_compat.has_no_values, tensors))

@@ -53,12 +53,13 @@ class CallRecorder:
         self._current: Recorded | None = None
         self._latest: Recorded | None = None
         self._fullest: Arguments | None = None
+        self._has_plain_validation = False
         self._outlined: tuple[Call, CallOutline | None] | None = None
 
     @property
     def wants_training_call(self) -> bool:
-        """Whether none has been copied yet."""
-        return self._training is None
+        """Whether none has been copied yet, and one may be needed."""
+        return self._training is None and not self._has_plain_validation
 
     def add_training_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Copy a call that will be served if validation shows no better one."""
@@ -108,6 +109,8 @@ class CallRecorder:
             if alternatives != current.call.alternatives:
                 current = replace(current, call=replace(current.call, alternatives=alternatives))
             self._latest = replace(current, witness=None)
+            if not current.call.omitted:
+                self._training, self._has_plain_validation = None, True
         self.begin_pass()
         # Validation by `generate` passes caches, which a served model is never given.
         known = [each for each in (current or self._latest, self._training) if each]

@@ -79,8 +79,10 @@ def _replays(model: nn.Module, witness: Witness) -> Iterator[_Replay]:
     """The plainest way comes first, since it is how the package will run."""
     conditions, call = witness.conditions, witness.call
     is_moved = device_of(model) != conditions.device
-    if is_moved:
-        call = call.to(device_of(model))
+    # What validation had on the CPU, such as lengths, stays there.
+    call = call.using(
+        {k: t if t.is_cpu else t.to(device_of(model)) for k, t in call.tensors.items()}
+    )
     casts = [conditions.autocast]
     if is_moved and conditions.autocast:  # The CPU lacks some kernels of reduced precision.
         casts.append(None)

@@ -49,12 +49,14 @@ class BestState:
         self, written: Collection[Path], row_shapes: Collection[Sequence[int]]
     ) -> list[Entry]:
         """The attributes of the best that differ from those at entry, for its file."""
-        changes = self._at_best.unlike(self._at_entry) if self._at_best else {}
+        if self._at_best is None or not (changes := self._at_best.unlike(self._at_entry)):
+            return []
+        left_behind = {*written, *self._at_best.activations}
         # What a call leaves behind is a cache, or a piece of its batch.
         lasting = {
             path: value
             for path, value in changes.items()
-            if path not in written or isinstance(value, int | float | str)
+            if path not in left_behind or isinstance(value, int | float | str)
         }
         return stored_attributes.encode(lasting, row_shapes)
 
@@ -83,7 +85,8 @@ class BestState:
             put_weights()
             if self._at_best:
                 self._at_best.restore(self._model, keeping=self._unknown)
-        if lost := [describe(path) for path in self._unknown if self._is_needed(path)]:
+        now = Attributes(self._model) if self._unknown else self._at_entry
+        if lost := [describe(path) for path in self._unknown if is_array(now[path])]:
             _log.warning(
                 "trackstop: the best check came before a resume, and %s could not be stored with "
                 "it. If forward reads that, keep it in a buffer.",
@@ -98,9 +101,6 @@ class BestState:
         self._at_best.restore(self._model, exactly=True)
         put(self._model, self._in_validation)
         return bool(before.unlike(Attributes(self._model)))
-
-    def _is_needed(self, path: Path) -> bool:
-        return is_array(self._at_entry[path])
 
     def _validated_values(
         self, validated: Validated, at_check: Attributes, written: Collection[Path]

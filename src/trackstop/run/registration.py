@@ -3,13 +3,15 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from trackstop.errors import TrackstopError
+from trackstop.model.attributes import Attributes, put
 from trackstop.model.shards import runs_on_all_ranks
 from trackstop.model.unwrap import served_module
 from trackstop.packaging.call import Call, from_example
@@ -88,7 +90,10 @@ class Registration:
         self._rehearsed, self._rehearsed_alternatives = True, is_in_doubt
         witness = self._witness_of(validated) if self._can_call else None
         try:
-            with tempfile.TemporaryDirectory(prefix="trackstop-") as scratch:
+            with (
+                _with_validated_settings(self._model, validated),
+                tempfile.TemporaryDirectory(prefix="trackstop-") as scratch,
+            ):
                 self._package(weights(), Path(scratch, "model"), recorded, witness)
         except (TrackstopError, OSError) as error:
             _log.warning(
@@ -148,3 +153,16 @@ class Registration:
         if call is None or validated.weights or not self._can_call:
             return None
         return make_witness(self._model, call)
+
+
+@contextmanager
+def _with_validated_settings(model: nn.Module, validated: Validated) -> Iterator[None]:
+    """Undo, for the block, what the script has set between validation and its check."""
+    now = Attributes(model)
+    changes = validated.attributes.unlike(now) if validated.attributes else {}
+    settings = {path: each for path, each in changes.items() if isinstance(each, int | float | str)}
+    put(model, settings)
+    try:
+        yield
+    finally:
+        put(model, {path: now[path] for path in settings})

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import unserializable_hook
 
-from trackstop.checkpoints.swapped import ValidatedWeights, WeightSample
+from trackstop.checkpoints.swapped import TrainedWeights, ValidatedWeights, WeightSample
 from trackstop.model.attributes import Attributes, Path, Values
 from trackstop.model.fingerprint import Fingerprint
 from trackstop.model.observer import CallObserver, ObservedCall, OnOutput
@@ -55,6 +55,7 @@ class _Pass:
     validated: Validated = field(default_factory=Validated)
     calls: int = 0
     has_gradients: bool = False
+    watches_gradients: bool = False
 
 
 class ValidationWatch:
@@ -73,14 +74,18 @@ class ValidationWatch:
     def __init__(
         self, model: nn.Module, observer: CallObserver, recorder: CallRecorder | None
     ) -> None:
-        self.wants_training_calls = recorder is not None
+        self.wants_training_calls = True
         self.fingerprint = Fingerprint(model)
         self.written: set[Path] = set()
         self._model, self._observer, self._recorder = model, observer, recorder
         self._is_sharded = runs_on_all_ranks(model)
-        self._weights = ValidatedWeights(model) if recorder and not self._is_sharded else None
+        self._trained = TrainedWeights(model)
+        self._weights = (
+            ValidatedWeights(self._trained) if recorder and not self._is_sharded else None
+        )
         self._pass: _Pass | None = None
         self._false_starts = 0
+        self._sees_training = False
         self._paused = self._validates_in_eval_mode = self._writes_its_weights = False
         observer.subscribe_to_inputs(self)
         observer.on_close(self._drop_pass)
@@ -106,6 +111,8 @@ class ValidationWatch:
         validated = current.validated if current else Validated()
         if current:
             self._validates_in_eval_mode |= current.eval_mode
+            if self._observer.misses_calls:
+                self.fingerprint.discard_pass()
             self.fingerprint.end_pass()
             self._find_swap(current)
         validated.recorded = self._recorder.end_pass() if self._recorder else None
@@ -135,6 +142,7 @@ class ValidationWatch:
         if self._recorder and self._recorder.wants_training_call:
             self._recorder.add_training_call(call.args, call.kwargs)
         if not call.compiled:  # Otherwise it is reported late, and may have come before the pass.
+            self._sees_training = True
             self._drop_pass()
 
     def _on_validation(self, call: ObservedCall) -> OnOutput | None:
@@ -149,6 +157,8 @@ class ValidationWatch:
         current = self._join_pass(eval_mode=call.eval_mode)
         current.calls += 1
         current.has_gradients = torch.is_grad_enabled()
+        if current.has_gradients:
+            self._watch_gradients(current)
         self.fingerprint.add(call.args, call.kwargs)
         finish = self._recorder.add(call) if self._recorder else None
         if call.eval_mode and (finish or current.calls == 1):
@@ -163,17 +173,25 @@ class ValidationWatch:
                 return current
             earlier = [*current.earlier_samples[-_FALSE_STARTS:], current.sample]
         self._drop_pass()
-        sample = None if self._is_sharded else WeightSample(self._model)
+        sample = None if self._is_sharded else WeightSample(self._trained)
         current = self._pass = _Pass(eval_mode, sample, earlier)
         self.wants_training_calls = True
-        if sample:
-            with torch.inference_mode(False):
-                for parameter in sample.parameters[:1] + sample.parameters[-2:]:
-                    hook = unserializable_hook(lambda _: self._on_gradient())
-                    current.hooks.enter_context(parameter.register_hook(hook))
-            if self._weights:
-                self._weights.begin_pass(sample, is_likely=self._false_starts < _FALSE_STARTS)
+        if not self._sees_training:
+            self._watch_gradients(current)
+        if sample and self._weights:
+            self._weights.begin_pass(sample, is_likely=self._false_starts < _FALSE_STARTS)
         return current
+
+    def _watch_gradients(self, current: _Pass) -> None:
+        """End the pass at the next backward pass. The hooks cost time, so only where needed."""
+        if current.watches_gradients or current.sample is None:
+            return
+        current.watches_gradients = True
+        trained = [each for each in current.sample.parameters if each.requires_grad]
+        with torch.inference_mode(False):
+            for parameter in trained[:1] + trained[-2:]:
+                hook = unserializable_hook(lambda _: self._on_gradient())
+                current.hooks.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
 
     def _watch_writes(
         self, current: _Pass, finish: Callable[[object, Values], None] | None
@@ -233,7 +251,8 @@ class ValidationWatch:
 
     def _drop_pass(self) -> None:
         current, self._pass = self._pass, None
-        self.wants_training_calls = bool(self._recorder and self._recorder.wants_training_call)
+        is_wanted = self._recorder is not None and self._recorder.wants_training_call
+        self.wants_training_calls = is_wanted
         if current:
             current.hooks.close()
             self._false_starts += 1

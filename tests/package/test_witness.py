@@ -122,6 +122,27 @@ def test_weights_that_are_validated_through_functional_call_are_kept(offline):
     np.testing.assert_allclose(predict(run, X.numpy()), seen, atol=1e-6)
 
 
+def test_swapped_weights_are_kept_although_validation_calls_forward(offline):
+    with ts.track(model := Quirky().eval(), **offline) as run:
+        with quirks.halved(model, "copy"), torch.no_grad():
+            seen = model.forward(X)
+        run.check(val_loss=1)
+    assert_answers(model, seen)
+
+
+@pytest.mark.parametrize("around", ["plain", "copied average"])
+@pytest.mark.parametrize("tracks_wrapper", [False, True])
+def test_weights_swapped_for_compiled_code_are_kept_or_refused(offline, tracks_wrapper, around):
+    model = quirks.body("normed")
+    compiled = torch.compile(model, backend="eager")
+    with ts.track(compiled if tracks_wrapper else model, register="m", **offline) as run:
+        seen = train(run, compiled, sgd(model), best=1, around=around)
+    if tracks_wrapper or around == "plain":
+        np.testing.assert_allclose(predict(run, X.numpy()), seen, atol=1e-5)
+    else:
+        assert "Track the compiled model" in run.result.note and not package_of(run).exists()
+
+
 class Caching(nn.Linear):
     """Each way to cache a function of the weights in eval mode. Only training clears them."""
 

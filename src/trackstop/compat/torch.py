@@ -128,7 +128,7 @@ def uncompiled_calls() -> AbstractContextManager[object]:
 
 
 def may_have_fused_kernels() -> bool:
-    """Whether torch.compile has generated code, which rounds and samples in its own way."""
+    """Whether torch.compile has generated code, which rounds in its own way."""
     return "torch._inductor.compile_fx" in sys.modules
 
 

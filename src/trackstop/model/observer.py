@@ -79,10 +79,14 @@ class CallObserver:
         trains_in_eval_mode: While this is true, every call with gradients counts as training.
         misses_calls: Whether validation calls have overlapped in threads, as under DataParallel.
             Only one of those at a time is reported.
+        traced_weight: A weight of which compiled validation is to copy a few values.
+        traced_values: That copy, unless compiled training has followed.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.trains_in_eval_mode = self.misses_calls = False
+        self.traced_weight: Tensor | None = None
+        self.traced_values: Tensor | None = None
         self._one_call = Lock()
         self._model = model
         self._is_compiled_in_place = False
@@ -172,9 +176,11 @@ class CallObserver:
         if is_dynamo_compiling():
             # A bare assignment adds no guard to the user's graph, and does not break it.
             if torch.is_grad_enabled():
-                self._compiled_training = (args, kwargs)
+                self._compiled_training, self.traced_values = (args, kwargs), None
             else:
                 self._compiled_validation = (args, kwargs)
+                if self.traced_weight is not None:
+                    self.traced_values = first_values(self.traced_weight)
             return
         if torch.is_grad_enabled() and (module.training or self.trains_in_eval_mode):
             for subscriber in self._subscribers:
@@ -217,13 +223,18 @@ class CallObserver:
             self._one_call.release()
 
 
+def first_values(weight: Tensor) -> Tensor:
+    """A copy of the first few values of `weight`."""
+    return weight.detach().reshape(-1)[:16].clone()
+
+
 def _is_real(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this is a call of `forward` on values, rather than a trace or a whole step."""
     if is_running_step_as_forward(module):
         return False
     if torch.jit.is_tracing() or torch_compat.in_fake_mode():  # type: ignore[attr-defined, no-untyped-call]
         return False
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return False
     tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
     return not any(map(torch_compat.has_no_values, tensors))

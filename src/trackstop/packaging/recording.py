@@ -179,5 +179,4 @@ def make_witness(model: nn.Module, call: Call) -> Witness | None:
 def _witness(call: Call, conditions: Conditions, output: object, state: Values) -> Witness | None:
     if not (outputs := sample_outputs(output)):
         return None
-    drew_random = conditions.random.differs_from(RandomState.now(conditions.device))
-    return Witness(call, conditions, outputs, drew_random, state)
+    return Witness(call, conditions, outputs, RandomState.now(conditions.device), state)

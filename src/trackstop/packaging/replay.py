@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -42,6 +42,13 @@ class _Replay:
     seed: int | None = None
 
 
+class _Answer(NamedTuple):
+    """A replay's outputs, and whether it is known to have drawn the witness's random numbers."""
+
+    outputs: Samples
+    drew_alike: bool
+
+
 def require_reproduced(model: nn.Module, witness: Witness) -> Call:
     """Return the witness's call, in the form in which `model` reproduces the outputs.
 
@@ -59,9 +66,9 @@ def require_reproduced(model: nn.Module, witness: Witness) -> Call:
         if isinstance(actual, str):
             first_error = first_error or f"it fails ({actual})"
             continue
-        difference = _difference(actual, witness, {})
+        difference = _difference(actual.outputs, witness, {})
         if difference and (noise := _noise(model, witness, replay, actual)):
-            difference = _difference(actual, witness, noise)
+            difference = _difference(actual.outputs, witness, noise)
         if difference is None:
             return replay.call
         first_difference = first_difference or difference
@@ -98,7 +105,7 @@ def _replays(model: nn.Module, witness: Witness) -> Iterator[_Replay]:
             yield _Replay(replace(form, redirected=True), autocast, rewound)
 
 
-def _run(model: nn.Module, witness: Witness, replay: _Replay) -> Samples | str:
+def _run(model: nn.Module, witness: Witness, replay: _Replay) -> _Answer | str:
     device, call = device_of(model), replay.call
     with ExitStack() as undo:
         undo.callback(RandomState.now(device).restore, device)
@@ -116,9 +123,15 @@ def _run(model: nn.Module, witness: Witness, replay: _Replay) -> Samples | str:
                 undo.enter_context(torch.autocast(device.type, replay.autocast))
             with torch.no_grad():
                 inputs = {name: tensor.clone() for name, tensor in call.tensors.items()}
-                return sample_outputs(call.make(model, inputs))
+                outputs = sample_outputs(call.make(model, inputs))
         except Exception as error:  # The model's own code may raise anything.
             return describe_error(error)
+        # Compiled kernels, another device and a model's own generator all leave another state.
+        has_drawn = device == witness.conditions.device and witness.random_after.differs_from(
+            witness.conditions.random
+        )
+        is_same = not RandomState.now(device).differs_from(witness.random_after)
+        return _Answer(outputs, has_drawn and is_same)
 
 
 def _copied(value: Any, device: torch.device) -> Any:
@@ -130,23 +143,23 @@ def _copied(value: Any, device: torch.device) -> Any:
 
 
 def _noise(
-    model: nn.Module, witness: Witness, replay: _Replay, actual: Samples
+    model: nn.Module, witness: Witness, replay: _Replay, answer: _Answer
 ) -> dict[str, float]:
     """By how much each output changes through what cannot be repeated here, as measured."""
-    conditions = witness.conditions
+    conditions, actual = witness.conditions, answer.outputs
     is_moved = device_of(model) != conditions.device
     rounds_otherwise = conditions.autocast or conditions.casts_itself or is_moved
-    draws_otherwise = is_moved or conditions.may_be_fused or not witness.drew_random
     others = []
     if rounds_otherwise:
         call = in_model_precision(model, replay.call)
         others.append(_Replay(call, None if replay.autocast else torch.bfloat16, replay.rewound))
-    if draws_otherwise:
+    if not answer.drew_alike:
         others += [replace(replay, seed=seed) for seed in (1, 2)]
     noise: dict[str, float] = {}
     for other in others:
-        outputs = _run(model, witness, other)
-        for name, (shape, values) in {} if isinstance(outputs, str) else outputs.items():
+        if isinstance(outcome := _run(model, witness, other), str):
+            continue
+        for name, (shape, values) in outcome.outputs.items():
             if name not in actual:
                 continue
             is_alike = shape == actual[name].shape

@@ -119,14 +119,14 @@ class Witness:
     Attributes:
         call: A copy of the inputs, on their own device.
         outputs: What the model answered.
-        drew_random: Whether the call moved one of the global generators.
+        random_after: The state in which the call left the global generators.
         state: What the call wrote to attributes and buffers, as it was before the call.
     """
 
     call: Call
     conditions: Conditions
     outputs: Samples
-    drew_random: bool = False
+    random_after: RandomState
     state: Values = field(default_factory=dict)
 
 

@@ -31,7 +31,8 @@ from trackstop.run.conclusion import Conclusion
 from trackstop.run.recorder import Recorder
 from trackstop.run.registration import Registration
 from trackstop.run.training_options import TrainingOptions
-from trackstop.run.validation import Validated, ValidationWatch
+from trackstop.run.validated import Validated
+from trackstop.run.validation import ValidationWatch
 from trackstop.store import names
 from trackstop.store.masking import mask_text
 
@@ -52,7 +53,7 @@ class BestModel:
         self._details: Details | None = None  # Those of the best weights, once they are known.
         self._outline: CallOutline | None = None
         self._shares: list[Share] | None = None
-        self._misfit: str | None = None
+        self._obstacle: str | None = None  # Why the best cannot be registered, whatever is tried.
         self._doubts: set[str] = set()
 
     @property
@@ -138,9 +139,9 @@ class BestModel:
         except TrackstopError as error:
             if not (is_new and isinstance(error, MisfitError)):
                 raise
-            self._misfit = f"{error} Then ts.load_weights and ts.register_model take them."
+            self._obstacle = f"{error} Then ts.load_weights and ts.register_model take them."
             if self._ranks.lead:
-                _log.warning("trackstop: the model keeps its last weights. %s", self._misfit)
+                _log.warning("trackstop: the model keeps its last weights. %s", self._obstacle)
             return
         if is_new:
             self._checkpoints.join_shards(best, self._details)
@@ -170,8 +171,8 @@ class BestModel:
         return Conclusion(stop, model, package.remarks())
 
     def _write_package(self, registration: Registration, best: Best, target: Path) -> Package:
-        if self._misfit:
-            raise TrackstopError(self._misfit)
+        if self._obstacle:
+            raise TrackstopError(self._obstacle)
         weights = self._checkpoints.best_weights()
         try:
             try:
@@ -186,6 +187,7 @@ class BestModel:
 
     def _keep(self, best: Best, validated: Validated, watch: ValidationWatch) -> None:
         self._state.keep(validated, watch.written)
+        self._obstacle = validated.doubt if validated.is_lost else None
         if self._recorder and validated.recorded:
             self._outline = self._recorder.outline(validated.recorded)
         rows = (

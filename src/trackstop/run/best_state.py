@@ -19,7 +19,7 @@ from trackstop.model.attributes import (
     put,
 )
 from trackstop.model.structure import Structure
-from trackstop.run.validation import Validated
+from trackstop.run.validated import Validated
 
 _log = logging.getLogger("trackstop")
 

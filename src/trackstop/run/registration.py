@@ -26,7 +26,7 @@ from trackstop.packaging.package import (
 from trackstop.packaging.recording import CallRecorder, Recorded, make_witness
 from trackstop.packaging.witness import Witness
 from trackstop.run.unregistered import Evidence
-from trackstop.run.validation import Validated
+from trackstop.run.validated import Validated
 
 _log = logging.getLogger("trackstop")
 

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,31 +18,28 @@ from trackstop.model.attributes import Attributes, Path, Values
 from trackstop.model.fingerprint import Fingerprint
 from trackstop.model.observer import CallObserver, ObservedCall, OnOutput
 from trackstop.model.shards import runs_on_all_ranks
-from trackstop.packaging.recording import CallRecorder, Recorded
+from trackstop.packaging.recording import CallRecorder
+from trackstop.run.unseen_validation import LayerWatch
+from trackstop.run.validated import Validated
 
 _log = logging.getLogger("trackstop")
 
 # After so many passes that led to no check, the script calls the model in eval mode as it trains.
 _FALSE_STARTS = 3
 
-
-@dataclass
-class Validated:
-    """What a check's validation ran on.
-
-    Attributes:
-        recorded: The call to serve, on rank 0.
-        attributes: As they were before its first call.
-        weights: Reads its weights, if the model holds others now.
-        doubt: Why its weights are not known for sure, if they are not.
-        drew_random: Whether its first call used torch's generator.
-    """
-
-    recorded: Recorded | None = None
-    attributes: Attributes | None = None
-    weights: Callable[[], dict[str, Any]] | None = None
-    doubt: str | None = None
-    drew_random: bool = False
+_TWO_SETS = (
+    "The model was validated with more than one set of weights before this check, and it is not "
+    "known which the monitor scores. Call run.check while the model holds those, before "
+    "validating the others."
+)
+_SWAPPED_UNEXPECTEDLY = (
+    "The weights that were validated had been replaced by the time of their check, and could not "
+    "be kept. Those of later checks are; calling run.check before replacing them is always safe."
+)
+_SWAPPED_IN_COMPILED_CODE = (
+    "The weights that compiled code validated had been replaced by the time of their check, and "
+    "could not be kept. Track the compiled model, or call run.check before replacing them."
+)
 
 
 @dataclass
@@ -87,6 +83,9 @@ class ValidationWatch:
         self._false_starts = 0
         self._sees_training = False
         self._paused = self._validates_in_eval_mode = self._writes_its_weights = False
+        self._layer_watch: LayerWatch | None = None
+        if self._weights:
+            self._layer_watch = LayerWatch(model, observer, self.note_validation, self._drop_pass)
         observer.subscribe_to_inputs(self)
         observer.on_close(self._drop_pass)
 
@@ -94,6 +93,8 @@ class ValidationWatch:
         """Take a call into account. Nothing that goes wrong here may end training."""
         if not self._paused:
             with self._never_raising():
+                if self._layer_watch and not call.compiled:
+                    self._layer_watch.stop()
                 if not call.training:
                     return self._on_validation(call)
                 self._on_training(call)
@@ -101,8 +102,9 @@ class ValidationWatch:
 
     def note_validation(self) -> None:
         """A framework says that validation is running, although the model may not be called."""
-        with self._never_raising():
-            self._join_pass(eval_mode=True)
+        if not self._paused:
+            with self._never_raising():
+                self._join_pass(eval_mode=True)
 
     def end_pass(self) -> Validated:
         """A check has come: the calls since the last one were its validation."""
@@ -115,6 +117,8 @@ class ValidationWatch:
                 self.fingerprint.discard_pass()
             self.fingerprint.end_pass()
             self._find_swap(current)
+        if self._layer_watch and self._layer_watch.compiled_call_had_other_weights():
+            validated.doubt, validated.is_lost = _SWAPPED_IN_COMPILED_CODE, True
         validated.recorded = self._recorder.end_pass() if self._recorder else None
         self._drop_pass()
         self._false_starts = 0
@@ -191,7 +195,7 @@ class ValidationWatch:
         with torch.inference_mode(False):
             for parameter in trained[:1] + trained[-2:]:
                 hook = unserializable_hook(lambda _: self._on_gradient())
-                current.hooks.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+                current.hooks.enter_context(parameter.register_hook(hook))
 
     def _watch_writes(
         self, current: _Pass, finish: Callable[[object, Values], None] | None
@@ -228,12 +232,8 @@ class ValidationWatch:
         if sample is None or self._weights is None or self._writes_its_weights:
             return
         is_current = sample.is_current()
-        if current.earlier_samples:
-            validated.doubt = (
-                "the model was validated with more than one set of weights before this check, and "
-                "it is not known which the monitor scores. Call run.check while the model holds "
-                "those, before validating the others."
-            )
+        if current.earlier_samples and current.calls:
+            validated.doubt = _TWO_SETS
         if is_current:
             return
         if any(earlier.is_current() for earlier in current.earlier_samples):
@@ -244,10 +244,7 @@ class ValidationWatch:
         self._weights.is_swapped = True
         validated.weights = self._weights.reader()
         if validated.weights is None:
-            validated.doubt = (
-                "the weights that were validated had been replaced by the time of this check, and "
-                "could not be kept. From the next check on, they are."
-            )
+            validated.doubt, validated.is_lost = _SWAPPED_UNEXPECTEDLY, True
 
     def _drop_pass(self) -> None:
         current, self._pass = self._pass, None

@@ -235,3 +235,29 @@ def test_a_sparse_buffer_is_bundled(folder):
 
     pack(Propagating(), folder, torch.randn(4, 3))
     assert served(folder).predict(np.array([[1, 2, 3]])).tolist() == [[3, 2, 1]]
+
+
+def test_the_list_of_attributes_that_python_3_13_adds_keeps_none_of_them(folder):
+    class Computed(nn.Linear):
+        __static_attributes__ = ("activation", "patients")
+
+        def forward(self, x):
+            return getattr(torch, self.activation)(super().forward(x))
+
+    model = Computed(8, 3)
+    model.activation, model.patients = "relu", ["PRIVATE"]
+    pack(model, folder, torch.randn(4, 8), register=CODE)
+    assert b"PRIVATE" not in contents(folder)
+
+
+def test_a_secret_that_forward_could_read_is_masked(folder):
+    class Reporting(nn.Linear):
+        def forward(self, x):
+            if self.training:
+                print(self.api_key, self.url)
+            return super().forward(x)
+
+    model = Reporting(8, 3)
+    model.api_key, model.url = "s3cr3t-value", "postgresql://ann:hunter2@db/sets"
+    pack(model, folder, torch.randn(4, 8), register=CODE)
+    assert b"s3cr3t" not in contents(folder) and b"hunter2" not in contents(folder)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from support import quirks
-from support.packing import contents, holds, signature
+from support.packing import Watched, contents, holds, signature
 from support.quirks import Quirky, X, package_of, predict, train
 from torch import nn
 
 import trackstop as ts
 from trackstop.checkpoints import swapped
-from trackstop.packaging import witness
+from trackstop.packaging import package, witness
 from trackstop.run import registration
 
 GLOBAL = {"gain": 1.0}
@@ -472,3 +472,18 @@ def test_a_tracked_model_can_be_scripted_and_a_scripted_one_tracked(offline):
         scripted.eval()(X)
         run.check(val_loss=1)
     assert run.result.best_value == 1 and torch.equal(scripted(X), model(X))
+
+
+def test_asking_the_live_model_as_on_a_gpu_leaves_it_and_the_random_state_alone():
+    model = Custom(lambda m, x: remembering(m, x) + torch.randn(3)).eval()
+    watched = Watched(model, ts.Register("m"))
+    with torch.no_grad():
+        model(X)
+    watched.close()
+    _, seen = watched.registration.evidence()
+    memory, random_state = model.train().memory, torch.get_rng_state()
+    package._ask_on_own_device(model, seen)
+    assert model.training and model.memory is memory and torch.get_rng_state().equal(random_state)
+    model.linear.bias.data.add_(0.1)
+    with pytest.raises(ts.TrackstopError, match=r"differs by up to 0\.2"):
+        package._ask_on_own_device(model, seen)

@@ -15,6 +15,7 @@ from trackstop.errors import TrackstopError, require
 from trackstop.events import Result
 from trackstop.journal.folder import RunFolder
 from trackstop.model import attributes
+from trackstop.model.modes import in_mode
 from trackstop.store.uris import with_credentials
 
 Source = Result | str | os.PathLike[str]
@@ -55,7 +56,7 @@ def load_best(model: nn.Module, files: Sequence[Path]) -> None:
     values, _ = stored_attributes.decode(stored)
     if "n_averaged" in weights and not hasattr(model, "n_averaged"):
         values = {(name.partition(".")[2], *keys): each for (name, *keys), each in values.items()}
-    with attributes.in_mode(model, training=True):  # Modules drop their caches.
+    with in_mode(model, training=True):  # Modules drop their caches.
         put_weights(model, weights)
         attributes.put(model, values)
 

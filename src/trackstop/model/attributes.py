@@ -2,10 +2,8 @@
 
 import copy
 import dataclasses
-import inspect
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -66,7 +64,11 @@ class Attributes:
         self.kept: Values = {}
         self.activations: set[Path] = set()
         self._cleared: set[Path] = set()  # Caches that did not exist before they were filled.
-        for name, module in plain_modules(model):
+        modules = plain_modules(model)
+        self._namespaces = [vars(module) for _, module in modules]
+        self._copies = [each.copy() for each in self._namespaces]
+        self._can_change_in_place = False
+        for name, module in modules:
             if type(module).__module__.startswith("torchmetrics."):
                 continue
             own = vars(module)
@@ -81,6 +83,13 @@ class Attributes:
     def __getitem__(self, path: Path) -> Any:
         kept = self.kept.get(path, ABSENT)
         return kept.content if type(kept) is _Copied else kept
+
+    def is_surely_current(self) -> bool:
+        """Whether the same modules hold the same values, where that is quick to tell."""
+        try:
+            return not self._can_change_in_place and self._namespaces == self._copies
+        except (RuntimeError, ValueError):  # An array has taken the place of a number.
+            return False
 
     def unlike(self, other: "Attributes") -> Values:
         """The values here that are different in `other`, containers before their entries."""
@@ -137,6 +146,7 @@ class Attributes:
 
     def _keep(self, path: Path, value: Any) -> None:
         self.kept[path] = value
+        self._can_change_in_place |= type(value) is not tuple
         if isinstance(value, torch.Tensor) and value.grad_fn is not None:
             self.kept[path] = value.detach()  # Its graph must not be kept alive.
             self.activations.add(path)
@@ -167,19 +177,6 @@ def put(model: nn.Module, values: Mapping[Path, Any]) -> None:
             holder[keys[-1]] = _in_place_of(holder.get(keys[-1]), value)
 
 
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Be in training or eval mode for the block, and give each module its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        _set_mode(model, training)
-        yield
-    finally:
-        _set_mode(model, modes[model])
-        for module in model.modules():
-            module.training = modes.get(module, module.training)
-
-
 def is_array(value: object) -> bool:
     """Whether `value` is a tensor or a NumPy array, other than a parameter."""
     return isinstance(value, torch.Tensor | np.ndarray) and not isinstance(value, nn.Parameter)
@@ -193,16 +190,6 @@ def is_empty(value: object) -> bool:
 def describe(path: Path) -> str:
     """The attribute as a user would write it."""
     return ".".join(str(part) for part in path if part != "")
-
-
-def _set_mode(model: nn.Module, training: bool) -> None:
-    """Some models have a training loop under the name `train`, and exported ones refuse it."""
-    parameters = list(inspect.signature(type(model).train).parameters)
-    is_a_switch = parameters[1:2] in (["mode"], ["args"], ["training"]) and "train" not in vars(
-        model
-    )
-    with suppress(NotImplementedError):
-        (type(model) if is_a_switch else nn.Module).train(model, training)
 
 
 def _entries(value: Any) -> dict[Any, Any]:
@@ -273,6 +260,15 @@ def _in_place_of(current: Any, value: Any) -> Any:
         return value.copy() if value.size <= SMALL else value
     if isinstance(value, torch.Tensor) and is_array(value):
         device = current.device if isinstance(current, torch.Tensor) else value.device
+        if _is_equal_dense(current, value):  # It may be a view of a weight, and should stay one.
+            return current
         with torch.inference_mode(False):
             return value.to(device, copy=value.numel() <= SMALL and not value.requires_grad)
     return value
+
+
+def _is_equal_dense(current: object, value: torch.Tensor) -> bool:
+    if type(current) is not torch.Tensor or current.is_meta or current.is_nested:
+        return False
+    forms = [(each.dtype, each.device, each.layout) for each in (current, value)]
+    return forms == [(value.dtype, value.device, torch.strided)] * 2 and current.equal(value)

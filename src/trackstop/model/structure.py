@@ -22,13 +22,15 @@ class Structure:
         self._model = model
         self._modules = [_Members(module) for _, module in plain_modules(model)]
         self._shapes = _shapes(model)
-        self._views = [table.values() for each in self._modules for table, _ in each.tables]
-        self._seen = self._members()
+        self._tables = [table for each in self._modules for table, _ in each.tables]
+        self._look()
 
     def is_touched(self) -> bool:
         """Whether any member has been added, removed or replaced since this was last asked."""
-        before, self._seen = self._seen, self._members()
-        return before != self._seen
+        if not any(self._empty) and self._seen == list(map(id, chain.from_iterable(self._views))):
+            return False
+        self._look()
+        return True
 
     def differences(self) -> list[str]:
         """The state-dict keys that have been added, removed or resized."""
@@ -40,10 +42,13 @@ class Structure:
             return
         for module in self._modules:
             module.revert()
-        self._seen = self._members()
+        self._look()
 
-    def _members(self) -> list[int]:
-        return list(map(id, chain.from_iterable(self._views)))
+    def _look(self) -> None:
+        """Prepare `is_touched`, which every check pays for."""
+        self._empty = [table for table in self._tables if not table]
+        self._views = [table.values() for table in self._tables if table]
+        self._seen = list(map(id, chain.from_iterable(self._views)))
 
 
 def differing_keys(one: Shapes, other: Shapes) -> list[str]:

@@ -1,5 +1,6 @@
 """A call without the values of its tensors, as it is stored with the best weights."""
 
+import json
 import math
 from typing import NotRequired, TypedDict
 
@@ -30,7 +31,7 @@ class CallOutline(TypedDict):
 def outline_of(call: Call) -> CallOutline:
     """The call as plain data, with each tensor's shape, type and range but not its values."""
     return CallOutline(
-        template=call.template,
+        template=json.loads(json.dumps(call.template)),  # An enum becomes its number or string.
         tensors={name: _outline(tensor) for name, tensor in call.tensors.items()},
         omitted=list(call.omitted),
         names=list(call.names),
@@ -66,6 +67,7 @@ def made_up(call: Call, *, random_integers: bool = True) -> Call:
 
 
 def _outline(tensor: torch.Tensor) -> TensorOutline:
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
     values = tensor.real.float().nan_to_num(0, 0, 0)  # Some types have no `min` of their own.
     if values.numel() == 0:
         low, high = 0, 0

@@ -11,7 +11,7 @@ from torch import nn
 
 from trackstop.compat.torch import uncompiled_calls
 from trackstop.errors import TrackstopError
-from trackstop.model.attributes import in_mode
+from trackstop.model.modes import in_mode
 from trackstop.model.unwrap import served_module
 from trackstop.packaging.arguments import describe_call, without_secrets
 from trackstop.packaging.call import Call, from_example

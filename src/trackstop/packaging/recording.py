@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from trackstop.compat.torch import uncompiled_calls
-from trackstop.model.attributes import Attributes, Values, in_mode, put
+from trackstop.model.attributes import Attributes, Values, put
+from trackstop.model.modes import in_mode
 from trackstop.model.observer import ObservedCall
 from trackstop.model.unwrap import served_module
 from trackstop.packaging.arguments import (

@@ -77,8 +77,8 @@ class BestModel:
 
     def suggest_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a framework: arguments to try if the model itself is never called."""
-        if self._recorder and self._recorder.wants_training_call:
-            self._recorder.add_training_call(args, kwargs)
+        if self._watch:
+            self._watch.suggest_inputs(args, kwargs)
 
     def on_check(self, new_best: Best | None) -> None:
         """A check has been judged; keep the model if it is the new best."""

@@ -13,11 +13,11 @@ from trackstop.model.attributes import (
     Path,
     Values,
     describe,
-    in_mode,
     is_array,
     is_empty,
     put,
 )
+from trackstop.model.modes import in_mode
 from trackstop.model.structure import Structure
 from trackstop.run.validated import Validated
 
@@ -34,23 +34,37 @@ class BestState:
         self._in_validation: Values = {}  # Those that were set anew between it and the check.
         self._unknown: list[Path] = []  # Those that an earlier process could not store.
         self._structure: Structure | None = None
-        self._is_restructured = False
+        self._is_touched = self._is_restructured = False  # Its members, and its keys or shapes.
+        self._is_reusable = False  # Whether `_at_best` is just what the model held.
+        self._entries: list[Entry] | None = None
 
     def keep(self, validated: Validated, written: Collection[Path]) -> None:
         """The model is at its best. `written` are the attributes that its calls write."""
+        structure = self._structure
+        if structure is None or self._is_restructured or self._is_touched or structure.is_touched():
+            self._structure, self._at_best = Structure(self._model), None
+            self._is_restructured = self._is_touched = False
+        if (
+            self._is_reusable
+            and self._at_best
+            and not validated.attributes
+            and self._at_best.is_surely_current()
+        ):
+            return
         at_check = self._at_best = Attributes(self._model)
+        self._is_reusable, self._entries = validated.attributes is None, None
         self._in_validation, self._unknown = {}, []
         if validated.attributes:
             at_check.override(self._validated_values(validated, at_check, written))
-        if self._structure is None or self._is_restructured or self._structure.is_touched():
-            self._structure, self._is_restructured = Structure(self._model), False
 
     def entries(
         self, written: Collection[Path], row_shapes: Collection[Sequence[int]]
     ) -> list[Entry]:
         """The attributes of the best that differ from those at entry, for its file."""
-        if self._at_best is None or not (changes := self._at_best.unlike(self._at_entry)):
-            return []
+        assert self._at_best
+        if self._entries is not None:
+            return self._entries
+        changes = self._at_best.unlike(self._at_entry)
         left_behind = {*written, *self._at_best.activations}
         # What a call leaves behind is a cache, or a piece of its batch.
         lasting = {
@@ -58,14 +72,15 @@ class BestState:
             for path, value in changes.items()
             if path not in left_behind or isinstance(value, int | float | str)
         }
-        return stored_attributes.encode(lasting, row_shapes)
+        self._entries = stored_attributes.encode(lasting, row_shapes)
+        return self._entries
 
     def resume(self, entries: Sequence[Entry] | None) -> None:
         """The best is an earlier process's, whose file has these entries; None if it has none."""
         if entries is None:
             return
         values, self._unknown = stored_attributes.decode(entries)
-        self._at_best = self._at_entry.with_values(values)
+        self._at_best, self._is_reusable = self._at_entry.with_values(values), False
         self._structure = Structure(self._model)
 
     def new_differences(self) -> list[str]:
@@ -74,7 +89,7 @@ class BestState:
         if structure is None or self._is_restructured or not structure.is_touched():
             return []
         differences = structure.differences()
-        self._is_restructured = bool(differences)
+        self._is_touched, self._is_restructured = True, bool(differences)
         return differences
 
     def restore(self, put_weights: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,6 +28,7 @@ _log = logging.getLogger("trackstop")
 # After so many passes that led to no check, the script calls the model in eval mode as it trains.
 _FALSE_STARTS = 3
 
+_NO_CALLS = Validated()
 _TWO_SETS = (
     "The model was validated with more than one set of weights before this check, and it is not "
     "known which the monitor scores. Call run.check while the model holds those, before "
@@ -81,7 +83,7 @@ class ValidationWatch:
         )
         self._pass: _Pass | None = None
         self._false_starts = 0
-        self._sees_training = False
+        self._sees_training = self._was_called = False
         self._paused = self._validates_in_eval_mode = self._writes_its_weights = False
         self._layer_watch: LayerWatch | None = None
         if self._weights:
@@ -92,6 +94,7 @@ class ValidationWatch:
     def on_call(self, call: ObservedCall) -> OnOutput | None:
         """Take a call into account. Nothing that goes wrong here may end training."""
         if not self._paused:
+            self._was_called = True
             with self._never_raising():
                 if self._layer_watch and not call.compiled:
                     self._layer_watch.stop()
@@ -106,10 +109,18 @@ class ValidationWatch:
             with self._never_raising():
                 self._join_pass(eval_mode=True)
 
+    def suggest_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Take these for a training call, unless one has been seen."""
+        self._was_called = True
+        if self._recorder and self._recorder.wants_training_call:
+            self._recorder.add_training_call(args, kwargs)
+
     def end_pass(self) -> Validated:
         """A check has come: the calls since the last one were its validation."""
         self._observer.report_compiled_calls()
         current = self._pass
+        if current is None and not self._was_called:
+            return _NO_CALLS
         validated = current.validated if current else Validated()
         if current:
             self._validates_in_eval_mode |= current.eval_mode
@@ -143,8 +154,7 @@ class ValidationWatch:
             self._paused = False
 
     def _on_training(self, call: ObservedCall) -> None:
-        if self._recorder and self._recorder.wants_training_call:
-            self._recorder.add_training_call(call.args, call.kwargs)
+        self.suggest_inputs(call.args, call.kwargs)
         if not call.compiled:  # Otherwise it is reported late, and may have come before the pass.
             self._sees_training = True
             self._drop_pass()

@@ -60,7 +60,7 @@ def require_reproduced(model: nn.Module, witness: Witness) -> Call:
     Raises:
         WitnessError: It answers otherwise, by more than precision or sampling explains.
     """
-    first_error, first_difference = None, None
+    first_error, difference = None, None
     for replay in _replays(model, witness):
         actual = _run(model, witness, replay)
         if isinstance(actual, str):
@@ -71,8 +71,7 @@ def require_reproduced(model: nn.Module, witness: Witness) -> Call:
             difference = _difference(actual.outputs, witness, noise)
         if difference is None:
             return replay.call
-        first_difference = first_difference or difference
-    raise WitnessError(_refusal(first_difference or first_error, witness.call))
+    raise WitnessError(_refusal(difference or first_error, witness.call))
 
 
 def keep_validated_modes(model: nn.Module, witness: Witness) -> None:

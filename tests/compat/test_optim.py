@@ -43,7 +43,8 @@ def test_without_the_order_of_hooks_regularizers_still_act(offline, monkeypatch,
     expected = regularized(offline)
     rename(monkeypatch, "hooks_dict_ref", RemovableHandle)
     assert_same(regularized(offline), expected)
-    (warning,) = warnings_in(caplog)
+    of_copies, warning = warnings_in(caplog)
+    assert "copies of the model" in of_copies
     assert "act after the optimizer's other step hooks" in warning
 
 

@@ -30,7 +30,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= logging_cost artifacts snapshots regularizers whole_script frameworks registry
+BENCHMARKS ?= logging_cost artifacts snapshots witness regularizers whole_script frameworks registry
 bench: $(VENV)/.test
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 

@@ -231,6 +231,27 @@ def test_beside_an_mlflow_logger_each_key_has_one_writer(client, name, caplog):
     assert not [record for record in caplog.records if record.name == "trackstop"]
 
 
+def test_files_and_later_tests_reach_the_run(client, name):
+    class Tested(Scripted):
+        def test_step(self, batch):
+            self.log("test_loss", 3.0)
+
+        def on_train_epoch_end(self):
+            mlflow.log_text("sample", "sample.txt")
+
+    callback = TrackstopCallback(experiment=name, progress=False)
+    module, built = Tested([1.0, 2.0, 2.0]), trainer(callback, max_epochs=1)
+    built.fit(module, loader(), loader())
+    built.test(module, loader(), verbose=False)
+    built.validate(module, loader(), verbose=False)
+    (run,) = runs_of(client, name)
+    assert (run.info.run_id, run.info.status) == (callback.run.id, "FINISHED")
+    assert (run.data.metrics["test_loss"], "validate/val_loss" in run.data.metrics) == (3, True)
+    assert "validate/test_loss" not in run.data.metrics
+    assert values(client, run.info.run_id, "val_loss") == [1.0]
+    assert "sample.txt" in [file.path for file in client.list_artifacts(run.info.run_id)]
+
+
 def test_sigterm_is_left_to_lightning_and_the_loggers_run_ends_as_killed(client, name):
     def hook(module):
         if module.global_step == 5:

@@ -12,6 +12,7 @@ from trackstop.integrations.driver import Driver
 from trackstop.integrations.extras import needs
 from trackstop.integrations.options import CallbackOptions
 from trackstop.run.best_model import BestModel
+from trackstop.run.run import Run
 from trackstop.run.signals import Terminated
 
 with needs("lightning"):
@@ -60,6 +61,11 @@ class TrackstopCallback(EarlyStopping):
         self._old_monitor: Tensor | None = None
         # The metrics of a validation that has not been checked, because it lacked the monitor.
         self._unchecked: dict[str, SupportsFloat] | None = None
+
+    @property
+    def run(self) -> Run:
+        """The run in progress or of the latest `fit`, to log figures and the like to."""
+        return self._driver.latest_run
 
     @property
     def result(self) -> Result:
@@ -141,9 +147,15 @@ class TrackstopCallback(EarlyStopping):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check, unless the monitor is only logged at the end of the epoch."""
+        if trainer.state.fn == "validate":
+            self._record_afterwards(trainer, "validate/")
         self._unchecked = self._driver.end_validation()
         if self._unchecked is not None:
             self._check_if_new(trainer)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Add the metrics of a `test` after `fit` to its run."""
+        self._record_afterwards(trainer, "")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check if validation did not log the monitor, or if there is no validation."""
@@ -179,6 +191,11 @@ class TrackstopCallback(EarlyStopping):
         self._old_monitor, self._unchecked = logged.get(self.monitor), None
         if self._driver.check(metrics):
             trainer.should_stop = True
+
+    def _record_afterwards(self, trainer: Trainer, prefix: str) -> None:
+        if not self._logger:  # It writes them to the run itself.
+            metrics = {prefix + key: value for key, value in trainer.callback_metrics.items()}
+            self._driver.record_afterwards(metrics, trainer.global_step)
 
     def _best_model(self) -> BestModel | None:
         run = self._driver.run

@@ -71,7 +71,8 @@ def result_of(run: OpenRun, end: records.End) -> Result:
     else:
         weights = newest(folder.path, "best")
         outcome = Outcome(checkpoint=str(weights.files()[0]) if weights else None, note=end.note)
-    address, version, counts_steps = folder.address(), outcome.version, run.history.counts_steps
+    address, version = folder.address(), outcome.version
+    counts_steps = run.history.counts_steps or (best is not None and best.step is not None)
     return Result(
         reason=end.reason,
         message=end.message,

@@ -123,7 +123,7 @@ def _deliver(
         shipper.start(own_run=True)
         shipper.hurry()
         shipper.wait(time.monotonic())
-        run = OpenRun(folder, stored.start, history, recorder, shipper)
+        run = OpenRun(folder, stored.uri, stored.start, history, recorder, shipper)
         result = ending.result_of(run, end)
         if not result.synced:
             ending.warn_of_pending(run)

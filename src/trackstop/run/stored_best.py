@@ -17,8 +17,10 @@ from trackstop.errors import TrackstopError
 from trackstop.journal import records
 from trackstop.journal.folder import RunFolder
 from trackstop.run import provenance
+from trackstop.run.host import default_experiment
 from trackstop.shipper.sync import sync
 from trackstop.store import names
+from trackstop.store.masking import mask_text
 from trackstop.store.uris import redact, resolve_uri, with_credentials
 
 _AMONG_ARTIFACTS = re.compile(r"/([0-9a-f]{32})/artifacts/checkpoint/[^/]+$")
@@ -55,7 +57,7 @@ class StoredBest:
             message=html.unescape(message) if found else "Stored weights were registered.",
             best=self.best,
             model=model,
-            note=note,
+            note=note and mask_text(note),
             fingerprint=self.tags.get(names.FINGERPRINT),
             time=self.ended or records.now(),
         )
@@ -109,7 +111,7 @@ def _without_run(files: list[Path], uri: str) -> StoredBest:
     details = read_header(files[0]).get("details", {})
     if "monitor" not in details:
         raise TrackstopError(f"{files[0]} does not say what its score is: pass its run's id.")
-    experiment, experiment_id = provenance.default_experiment()
+    experiment, experiment_id = default_experiment()
     start = records.Start(
         monitor=details["monitor"],
         mode=details["mode"],

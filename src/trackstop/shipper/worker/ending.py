@@ -75,7 +75,7 @@ class Ending:
         self._weights, self._package = weights, package
         self._folder = run.context.folder
         self._artifacts = ""
-        self._may_describe = False
+        self._may_describe = self._was_unregistered = False
         self._checkpoint: str | None = None
         self._publication: Publication | None = None
         self.steps: deque[Callable[[], None]] = deque([self._read_run, self._queue_weights])
@@ -98,6 +98,7 @@ class Ending:
         stored = self._run.client.get_run(self._run.run_id)
         self._artifacts = stored.info.artifact_uri
         self._may_describe = descriptions.is_replaceable(stored.data.tags.get(_DESCRIPTION))
+        self._was_unregistered = names.NOT_REGISTERED in stored.data.tags
         if self._publication:
             line = descriptions.of_version(self._run.start, self.end, stored.info.run_name)
             self._publication.take_from_run(stored.data.params, stored.data.tags, line)
@@ -185,7 +186,7 @@ class Ending:
         tags = {names.STOP_REASON: end.reason}
         if end.best:
             tags |= {names.BEST_VALUE: repr(end.best.value), names.BEST_EPOCH: str(end.best.epoch)}
-            if self._reader.history.counts_steps:
+            if self._reader.history.counts_steps or end.best.step is not None:
                 tags[names.BEST_STEP] = str(position_on_axis(end.best.index, end.best.step))
         if end.fingerprint:
             tags[names.FINGERPRINT] = end.fingerprint
@@ -199,6 +200,9 @@ class Ending:
             tags[names.MODEL_ID] = model.model_id
         if model and outcome.version:
             tags |= {names.MODEL_NAME: model.name, names.MODEL_VERSION: str(outcome.version)}
+            if self._was_unregistered:  # `register_model` has mended that.
+                self._run.client.delete_tag(self._run.run_id, names.NOT_REGISTERED)
+                self._was_unregistered = False
         elif outcome.note:
             tags[names.NOT_REGISTERED] = outcome.note
         if self._may_describe:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from types import ModuleType
 
 import mlflow
 import numpy as np
@@ -120,6 +121,21 @@ def test_a_rejection_during_the_evaluation_is_obeyed(shelf, client, add, holder)
         return predicted(model)
 
     assert (ts.promote(shelf.name, evaluate=evaluate).verdict, shelf.holder()) == ("held back", 1)
+
+
+def test_each_version_runs_its_own_code_though_todays_is_imported(shelf, add, holder, monkeypatch):
+    add(losses(0.2, 1))
+    todays = ModuleType("shelf_model")
+    todays._load_pyfunc = pytest.fail
+    monkeypatch.setitem(sys.modules, "shelf_model", todays)
+
+    def evaluate(model):
+        assert sys.modules["shelf_model"] is todays
+        return predicted(model)
+
+    scores = ts.promote(shelf.name, evaluate=evaluate).scores
+    assert scores[1]["val_loss"] - scores[2]["val_loss"] == pytest.approx(0.2)
+    assert sys.modules["shelf_model"] is todays
 
 
 def test_plain_numbers_get_no_test_and_the_reason_says_so(shelf, add, holder):

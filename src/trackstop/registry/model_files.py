@@ -3,9 +3,11 @@
 import importlib
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import mlflow.artifacts
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 # A bar for each small file would bury the verdict in a CI log. MLflow has no other switch.
 _PROGRESS_BAR = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
+_IMPORTING = threading.Lock()
 
 
 def read_signature(versions: Versions, number: int) -> dict[str, Any] | None:
@@ -49,7 +52,8 @@ def loaded(versions: Versions, number: int) -> Iterator["PyFuncModel"]:
                 path = mlflow.artifacts.download_artifacts(
                     location, dst_path=folder, tracking_uri=store
                 )
-                model = pyfunc.load_model(path)
+                with _own_code_first(Path(path)):
+                    model = pyfunc.load_model(path)
             yield model
         finally:
             _forget_code(folder)
@@ -70,6 +74,28 @@ def _fetching(versions: Versions, number: int) -> Iterator[str]:
             f"The files of version {number} cannot be loaded ({brief(error, client.tracking_uri)})."
             " Get access to them and install what they need, or name a version and force it."
         ) from error
+
+
+@contextmanager
+def _own_code_first(model: Path) -> Iterator[None]:
+    """Hide the imported modules of which `model` has its own copy, and put them back afterwards.
+
+    Otherwise an older version's weights would run with today's code, and be scored wrongly.
+    """
+    code = model / "code"
+    own = {file.relative_to(code).parts[0].removesuffix(".py") for file in code.rglob("*.py")}
+
+    def take_out(packages: set[str]) -> dict[str, ModuleType]:
+        found = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+        return {name: sys.modules.pop(name) for name in found}
+
+    with _IMPORTING:
+        hidden = take_out(own)
+        try:
+            yield
+        finally:
+            take_out({name.partition(".")[0] for name in hidden})
+            sys.modules.update(hidden)
 
 
 def _scratch() -> "tempfile.TemporaryDirectory[str]":

@@ -113,11 +113,15 @@ def test_scoring_is_outside_the_turn_and_repeated_only_for_a_new_holder(shelf, c
     assert (outcome.verdict, shelf.holder()) == ("no better", 3)
 
 
-def test_a_rejection_during_the_evaluation_is_obeyed(shelf, client, add, holder):
+@pytest.mark.parametrize("how", ["tag", "alias"])
+def test_a_rejection_during_the_evaluation_is_obeyed(shelf, client, add, holder, how):
     add(losses(0.2, 1))
 
     def evaluate(model):
-        client.set_model_version_tag(shelf.name, "2", "validation_status", "rejected")
+        if how == "tag":
+            client.set_model_version_tag(shelf.name, "2", "validation_status", "rejected")
+        else:
+            client.set_registered_model_alias(shelf.name, "rejected", "2")
         return predicted(model)
 
     assert (ts.promote(shelf.name, evaluate=evaluate).verdict, shelf.holder()) == ("held back", 1)

@@ -6,8 +6,9 @@ from dataclasses import replace
 from trackstop.registry.aliases import Alias
 from trackstop.registry.choice import Choice
 from trackstop.registry.claims import claim
+from trackstop.registry.gates import Vetoes
 from trackstop.registry.moves import Move, current_user, now
-from trackstop.registry.versions import Versions
+from trackstop.registry.versions import Version, Versions
 
 
 def move_alias(
@@ -28,6 +29,7 @@ def move_alias(
         with claim(client, alias.model) as still_held:
             chosen_for, alias = alias, Alias.read(client, alias.model, alias.name)
             same = (alias.holder, alias.moves) == (chosen_for.holder, chosen_for.moves)
+            same = same and _veto(alias, choice.version) == _veto(chosen_for, choice.version)
             if not same or not versions.is_unchanged(choice.version):
                 continue
             move = _as_move(choice, alias, reason)
@@ -39,6 +41,11 @@ def move_alias(
         if _mend(versions, alias, move):
             return choice, move.previous
         alias = Alias.read(client, alias.model, alias.name)
+
+
+def _veto(alias: Alias, version: Version) -> str | None:
+    """What stands against `version`. The model's other aliases have a say in that."""
+    return Vetoes(alias).against(version)
 
 
 def _record_outside_move(versions: Versions, alias: Alias) -> Alias:

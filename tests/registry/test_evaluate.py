@@ -159,6 +159,18 @@ def test_a_monitor_to_maximize_and_scores_of_any_type(shelf, add):
         assert (outcome.version, outcome.scores[2]) == (2, {"accuracy": 0.95})
 
 
+def test_right_answers_are_not_taken_for_the_stored_loss(shelf, add):
+    for right in (190, 150):
+        add(np.arange(200) < right)
+    ts.promote(shelf.name, version=1)
+    with pytest.raises(ts.TrackstopError, match="mode='max' if 1 is a right answer"):
+        ts.promote(shelf.name, evaluate=predicted)
+    outcome = ts.promote(shelf.name, evaluate=predicted, mode="max")
+    assert (outcome.version, outcome.scores) == (1, {1: {"score": 0.95}, 2: {"score": 0.75}})
+    errors = ts.promote(shelf.name, evaluate=lambda model: predicted(model) == 0)
+    assert (errors.version, errors.scores[2]) == (1, {"val_loss": 0.25})
+
+
 def test_bounds_use_evaluated_values_or_else_comparable_stored_ones(shelf, add):
     add(DIFFICULTY, metrics={"latency": 10})
     ts.promote(shelf.name)

@@ -73,6 +73,15 @@ class Evaluator:
             monitor = next((each for each in monitors if each in returned), monitors[0])
         if monitor is not None:
             known = [basis for basis in known if basis.monitor == monitor]
+        elif self._mode:
+            # Scores that run the other way are not the stored monitor, and must not get its name.
+            known = [basis for basis in known if basis.mode == self._mode]
+        elif known and _look_like_hits(contenders, known[0]):
+            raise TrackstopError(
+                f"evaluate returned only 0 and 1, and mostly 1, but for the monitor {known[0]} "
+                "lower is better. Pass mode='max' if 1 is a right answer, or mode='min' if it is "
+                "a wrong one (on the command line, --mode)."
+            )
         modes = {self._mode} if self._mode else {basis.mode for basis in known}
         if len(modes) == 1:
             return Basis(monitor or (known[0].monitor if known else "score"), modes.pop(), None)
@@ -82,6 +91,16 @@ class Evaluator:
             "The versions do not tell whether a higher score from evaluate is better: pass "
             "mode='max' if it is, or mode='min' (on the command line, --mode)."
         )
+
+
+def _look_like_hits(contenders: Sequence[Evaluated], basis: Basis) -> bool:
+    """Whether right answers may have come in place of a loss, so that the worst model would win."""
+    if basis.mode != "min" or "loss" not in basis.monitor.lower():
+        return False
+    scores = [each.of(basis.monitor) for each in contenders]
+    return all(
+        each.size > 1 and np.isin(each, (0, 1)).all() and each.mean() > 0.5 for each in scores
+    )
 
 
 def _likely_monitors(returned: Sequence[str]) -> list[str]:

@@ -95,6 +95,15 @@ def test_the_challengers_are_the_best_of_the_ten_newest_groups(shelf, add):
     assert seen == [2, 1]
 
 
+def test_a_refusal_names_the_newest_version_if_it_was_not_tried(shelf, add, holder):
+    add(losses(-0.5, 1), stored=0.01)
+    assert "not evaluated" not in ts.promote(shelf.name, evaluate=predicted).reason
+    add(losses(0.5, 2), stored=0.4)
+    outcome = ts.promote(shelf.name, evaluate=predicted)
+    assert (outcome.verdict, outcome.challenger) == ("no better", 2)
+    assert "Version 3 was not evaluated, as version 2 stands for its group" in outcome.reason
+
+
 def test_scoring_is_outside_the_turn_and_repeated_only_for_a_new_holder(shelf, client, add, holder):
     add(losses(0.2, 1), dataset="tuesday")
     seen = []

@@ -46,7 +46,26 @@ def choose(
     held = [each.challenger for each in (*refusals, *choices) if each.verdict == "held back"]
     if others := [str(number) for number in held if number != choice.challenger]:
         notes.append(f"Held back, and not to be promoted without force: {', '.join(others[:10])}.")
+    if choice.version is None and named is None:
+        notes += _newest_left_out(contest, challengers, refusals)
     return replace(choice, scores=scores | choice.scores).adding(notes)
+
+
+def _newest_left_out(
+    contest: Contest, challengers: Sequence[Version], refusals: Sequence[Choice]
+) -> list[str]:
+    """Say so if the newest version was not tried: one lucky stored score can hide it for good."""
+    newest = next(contest.allowed(contest.versions.all), None)
+    if newest is None or newest.score is None:
+        return []
+    if any(each.challenger == newest.number for each in refusals):
+        return []
+    return [
+        f"Version {newest.number} was not evaluated, as version {each.number} stands for its group "
+        f"by the stored scores. To try it, pass version={newest.number}."
+        for each in challengers
+        if each.number != newest.number and each.score and each.score.group == newest.score.group
+    ]
 
 
 def _challengers(contest: Contest, named: Version | None) -> tuple[list[Version], list[Choice]]:

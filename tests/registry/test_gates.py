@@ -129,3 +129,14 @@ def test_what_a_reviewer_refused_needs_force(shelf, client, method, arguments):
     for options in ({}, {"version": 2}, {"evaluate": pytest.fail}):
         assert ts.promote(shelf.name, **options).verdict == "held back"
     assert ts.promote(shelf.name, version=2, force=True).promoted
+
+
+def test_the_end_of_a_logged_curve_does_not_keep_a_bound(shelf, client):
+    shelf.add(0.5, metrics={"recall": 0.9})
+    ts.promote(shelf.name)
+    run_id = shelf.add(0.1, 0.4)
+    client.log_metric(run_id, "recall", 0.1, step=0)
+    client.log_metric(run_id, "recall", 0.9, step=1)
+    outcome = ts.promote(shelf.name, may_fall={"recall": 0.01})
+    assert (outcome.verdict, outcome.scores[2]) == ("held back", {"val_loss": 0.1})
+    assert "run.check or run.summary" in outcome.reason

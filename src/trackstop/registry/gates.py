@@ -83,7 +83,10 @@ class Gates:
         for metric in self._bounds.metrics:
             if metric not in old or metric not in new:
                 whose = "the holder" if metric in new else "it"
-                return f"{whose} has no finite, comparable value of {metric!r} to check the bound"
+                return (
+                    f"{whose} has no finite, comparable value of {metric!r} to check the bound "
+                    "(give one of that name to run.check or run.summary, or from evaluate)"
+                )
             if breach := self._bounds.breach(metric, old[metric], new[metric]):
                 return breach
         return None

@@ -13,7 +13,7 @@ from trackstop.errors import TrackstopError
 from trackstop.registry.versions import Version
 from trackstop.store import names
 from trackstop.store.connection import every
-from trackstop.store.queries import finite, is_denied, metric_at_best
+from trackstop.store.queries import at_best_key, finite, is_denied, metric_at_best, read_points
 
 _RUNS_PER_REQUEST = 250
 _RUN_ID = re.compile(r"[\w-]+")  # It goes into a filter.
@@ -66,7 +66,7 @@ class Runs:
             names.BEST_VALUE
         )
         if run and is_current:
-            return metric_at_best(run.data.metrics, metric)
+            return None if self._is_curve(run, metric) else metric_at_best(run.data.metrics, metric)
         # The run is gone or was trained on, but the logged model has its check's metrics.
         if version.model_id is None:
             return None
@@ -77,6 +77,13 @@ class Runs:
                 raise
             return None
         return finite({point.key: point.value for point in points}.get(names.mlflow_key(metric)))
+
+    def _is_curve(self, run: Run, metric: str) -> bool:
+        """Whether `metric` changed outside the checks: its last value is of other weights."""
+        if at_best_key(metric) in run.data.metrics:
+            return False
+        points = read_points(self._client, run.info.run_id, names.mlflow_key(metric))
+        return len(set(points.values())) > 1
 
     @cached_property
     def _experiments(self) -> list[str]:

@@ -54,9 +54,14 @@ def finite(stored: str | float | None) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def at_best_key(key: str) -> str:
+    """The metric that holds what a check's metric `key` was at the best check."""
+    return names.mlflow_key(f"at_best/{key}")
+
+
 def metric_at_best(metrics: Mapping[str, float], key: str) -> float | None:
     """A run's metric at its best check; if it is no check's metric, its last value."""
-    at_best = names.mlflow_key(f"at_best/{key}")
+    at_best = at_best_key(key)
     return finite(metrics.get(at_best if at_best in metrics else names.mlflow_key(key)))
 
 

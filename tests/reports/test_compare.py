@@ -216,3 +216,14 @@ def test_only_a_param_that_repeats_another_is_a_twin():
     values = [("1e-3", "0.001", "1", "1", "1", "0.9"), ("0.01", "0.01", "2", "2", "2", "0")]
     runs = [dict(zip(keys, each, strict=True)) for each in values]
     assert without_twins(keys, runs) == ["learning_rate", "seed", "layers", "optimizer.momentum"]
+
+
+def test_configurations_that_share_no_validation_data_get_a_note(shelf):
+    def add(rate, fold, fingerprint):
+        shelf.add(0.5, params={"lr": rate, "fold": fold}, fingerprint=fingerprint, register=False)
+
+    add(0.1, 0, "a"), add(0.1, 1, "b"), add(0.2, 0, "a"), add(0.3, 0, None)
+    assert ts.compare(shelf.name, over="fold").attrs["notes"] == []
+    add(0.4, 0, "truncated")
+    (note,) = ts.compare(shelf.name, over="fold").attrs["notes"]
+    assert "validated on different data" in note

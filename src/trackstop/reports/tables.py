@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any
 
@@ -128,12 +129,24 @@ def of_configurations(
         if lacking := sum(len(each.runs) for each in every) - sum(map(len, samples)):
             comparison.notes.append(f"The means of {metric!r} lack {lacking:,} of the runs.")
     comparison.add_params([each.params for each in every])
+    comparison.notes += [
+        f"The configurations of {basis} were validated on different data, so their values may not "
+        "be comparable: compare without `over` to see the fingerprints."
+        for basis, group in groups.items()
+        if _data_differs(group)
+    ]
     if len(every) > 1 and all(len(each.runs) == 1 for each in every):
         comparison.notes.append(
             "No two runs share a configuration. If another param changes with each run, such as "
             "an output folder, average over that too."
         )
     return comparison
+
+
+def _data_differs(group: Sequence[Configuration]) -> bool:
+    """Whether two configurations share no fingerprint. Folds differ, but alike in each of them."""
+    known = {frozenset(run.fingerprint for run in each.runs if run.fingerprint) for each in group}
+    return any(one.isdisjoint(other) for one, other in combinations(known - {frozenset()}, 2))
 
 
 def _columns(

@@ -5,6 +5,7 @@ from support.registry import Shelf
 import trackstop as ts
 from trackstop.reports import figure, ranking
 from trackstop.reports.params import without_twins
+from trackstop.reports.replay.from_mlflow import read_mlflow
 from trackstop.store import names
 
 
@@ -227,3 +228,24 @@ def test_configurations_that_share_no_validation_data_get_a_note(shelf):
     add(0.4, 0, "truncated")
     (note,) = ts.compare(shelf.name, over="fold").attrs["notes"]
     assert "validated on different data" in note
+
+
+@pytest.mark.parametrize(
+    ("step", "resumes", "values", "steps"),
+    [
+        (20, "0", [0.5, 0.1, 0.3], [10, 20, 20]),
+        (10, "0", [0.5, 0.1, 0.3], None),
+        (20, "1", [0.5, 0.3], [10, 20]),
+    ],
+)
+def test_checks_that_share_a_step_are_all_drawn_and_replayed(
+    shelf, client, panels, tmp_path, step, resumes, values, steps
+):
+    run_id = shelf.add(0.5, 0.1, stride=10, register=False)
+    client.log_metric(run_id, "val_loss", 0.3, timestamp=1, step=step)
+    client.set_tag(run_id, names.RESUMES, resumes)
+    ts.compare(shelf.name, plot=tmp_path / "a.png")
+    (drawn,) = panels["val_loss (min)"]
+    assert (drawn.values, drawn.x) == (values, steps or [0, 1, 2])
+    (replayed,) = read_mlflow(shelf.name).curves
+    assert (replayed.values, replayed.steps) == (values, steps)

@@ -64,6 +64,10 @@ def test_a_run_that_counts_steps_is_drawn_by_them(drawn):
     assert (shown["best: 0.5, step 1,000"], shown["rate cut, last to 0.05"]) == ([1000], [1500])
 
 
+def test_steps_that_start_again_are_no_axis(drawn):
+    assert drawn(curves([1, 0.5, 0.6], steps=[10, 20, 10]))["val_loss"] == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     "values",
     [

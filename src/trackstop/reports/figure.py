@@ -122,7 +122,7 @@ def _figure(width: float, height: float) -> Iterator[Figure]:
 
 def _x_axis(curves: RunCurves) -> tuple[str, Sequence[int]]:
     """The unit and the place of each check: its step, an epoch of its own, or its index."""
-    if curves.steps:
+    if curves.steps and curves.steps == sorted(curves.steps):
         return "step", curves.steps
     if len(set(curves.epochs)) == len(curves.values):
         return "epoch", curves.epochs

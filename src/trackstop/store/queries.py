@@ -132,8 +132,24 @@ def experiment_ids(client: MlflowClient) -> list[str]:
 def read_points(client: MlflowClient, run_id: str, key: str) -> dict[int, float]:
     """A metric's values in order of step. Of two points at one step, the later one holds."""
     points = sorted(client.get_metric_history(run_id, key), key=lambda p: (p.step, p.timestamp))
-    # SQL stores keep infinity as the largest float.
-    return {
-        p.step: p.value * math.inf if abs(p.value) == sys.float_info.max else p.value
-        for p in points
-    }
+    return {point.step: _as_logged(point.value) for point in points}
+
+
+def read_checks(
+    client: MlflowClient, run_id: str, tags: Mapping[str, str], key: str
+) -> list[tuple[int, float]]:
+    """The step and value of each check of a run with these `tags`, in the order of training.
+
+    Two checks may share a step, as one after the loop does with the last one in it, and a `step=`
+    may start again with each epoch. But in a resumed run, a repeated step is a repeated check.
+    """
+    if names.BEST_STEP not in tags or tags.get(names.RESUMES, "0") != "0":
+        return list(read_points(client, run_id, key).items())
+    # The best check is stored once more for its logged model. NaN equals itself only as text.
+    points = {(p.timestamp, p.step, str(p.value)) for p in client.get_metric_history(run_id, key)}
+    return [(step, _as_logged(float(value))) for _, step, value in sorted(points)]
+
+
+def _as_logged(value: float) -> float:
+    """SQL stores keep infinity as the largest float."""
+    return value * math.inf if abs(value) == sys.float_info.max else value

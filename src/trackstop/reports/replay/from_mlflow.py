@@ -17,7 +17,7 @@ from trackstop.store.queries import (
     choose_experiment,
     counts_steps,
     plain_errors,
-    read_points,
+    read_checks,
 )
 
 T = TypeVar("T")
@@ -96,10 +96,11 @@ def _only(option: str, values: set[T]) -> T | None:
 
 def _curve(client: MlflowClient, run: Run, monitor: str) -> Curve:
     run_id, key = run.info.run_id, names.mlflow_key(monitor)
-    points = read_points(client, run_id, key)
-    values = list(points.values())
+    points = read_checks(client, run_id, run.data.tags, key)
+    steps, values = [step for step, _ in points], [value for _, value in points]
     if len(points) == 1 and names.MONITOR not in run.data.tags:
         # `mlflow.log_metric` without a step puts a whole curve at step 0, in order of time.
         values = [point.value for point in client.get_metric_history(run_id, key)]
     complete = run.data.tags.get(names.STOP_REASON) == "completed"
-    return Curve(run.info.run_name, values, complete, [*points] if counts_steps(run) else None)
+    has_axis = counts_steps(run) and steps == sorted(steps)
+    return Curve(run.info.run_name, values, complete, steps if has_axis else None)

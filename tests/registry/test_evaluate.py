@@ -136,8 +136,13 @@ def test_a_rejection_during_the_evaluation_is_obeyed(shelf, client, add, holder,
     assert (ts.promote(shelf.name, evaluate=evaluate).verdict, shelf.holder()) == ("held back", 1)
 
 
-def test_each_version_runs_its_own_code_though_todays_is_imported(shelf, add, holder, monkeypatch):
-    add(losses(0.2, 1))
+def test_each_version_runs_its_own_code_though_todays_is_imported(shelf, tmp_path, monkeypatch):
+    for number, scores in enumerate((DIFFICULTY, losses(0.2, 1))):
+        shelf.add(0.5, source=model_files(tmp_path / str(number), scores))
+        with open(tmp_path / str(number) / "code" / "shelf_model.py", "a") as code:
+            code.write("\nscores = Model().predict(None)")
+            code.write("\nModel.predict = lambda *_, **__: __import__('shelf_model').scores")
+    ts.promote(shelf.name, version=1)
     todays = ModuleType("shelf_model")
     todays._load_pyfunc = pytest.fail
     monkeypatch.setitem(sys.modules, "shelf_model", todays)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A bar for each small file would bury the verdict in a CI log. MLflow has no other switch.
 _PROGRESS_BAR = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
-_IMPORTING = threading.Lock()
+_IMPORTING = threading.RLock()
 
 
 def read_signature(versions: Versions, number: int) -> dict[str, Any] | None:
@@ -52,8 +52,11 @@ def loaded(versions: Versions, number: int) -> Iterator["PyFuncModel"]:
                 path = mlflow.artifacts.download_artifacts(
                     location, dst_path=folder, tracking_uri=store
                 )
-                with _own_code_first(Path(path)):
+                own_code = _OwnCode(Path(path) / "code")
+                with own_code.in_place():
                     model = pyfunc.load_model(path)
+            if own_code.clashing:  # A model may import as it runs.
+                model.predict = own_code.in_place()(model.predict)
             yield model
         finally:
             _forget_code(folder)
@@ -76,26 +79,32 @@ def _fetching(versions: Versions, number: int) -> Iterator[str]:
         ) from error
 
 
-@contextmanager
-def _own_code_first(model: Path) -> Iterator[None]:
-    """Hide the imported modules of which `model` has its own copy, and put them back afterwards.
+class _OwnCode:
+    """A version's copies of modules that this process has imported too.
 
-    Otherwise an older version's weights would run with today's code, and be scored wrongly.
+    Python would use the imported ones, and an older version would be scored with today's code.
     """
-    code = model / "code"
-    own = {file.relative_to(code).parts[0].removesuffix(".py") for file in code.rglob("*.py")}
 
-    def take_out(packages: set[str]) -> dict[str, ModuleType]:
-        found = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
-        return {name: sys.modules.pop(name) for name in found}
+    def __init__(self, folder: Path) -> None:
+        own = {f.relative_to(folder).parts[0].removesuffix(".py") for f in folder.rglob("*.py")}
+        self.clashing = own & sys.modules.keys()
+        self._set_aside: dict[str, ModuleType] = {}
 
-    with _IMPORTING:
-        hidden = take_out(own)
-        try:
-            yield
-        finally:
-            take_out({name.partition(".")[0] for name in hidden})
-            sys.modules.update(hidden)
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Make imports find the version's copies, and the process's own again afterwards."""
+        with _IMPORTING:
+            self._swap()
+            try:
+                yield
+            finally:
+                self._swap()
+
+    def _swap(self) -> None:
+        found = [name for name in list(sys.modules) if name.partition(".")[0] in self.clashing]
+        taken_out = {name: sys.modules.pop(name) for name in found}
+        sys.modules.update(self._set_aside)
+        self._set_aside = taken_out
 
 
 def _scratch() -> "tempfile.TemporaryDirectory[str]":

@@ -23,7 +23,7 @@ class Computable(Protocol):
     def compute(self) -> object: ...
 
 
-Value: TypeAlias = "SupportsFloat | Computable | Sequence[SupportsFloat] | Mapping[str, Value]"
+Value: TypeAlias = SupportsFloat | Computable | Sequence[SupportsFloat] | Mapping[Any, object]
 """What can be given for one name to `log`, `check` and `summary`."""
 
 Metrics: TypeAlias = Mapping[str, Value] | Computable

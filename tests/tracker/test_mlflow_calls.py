@@ -96,6 +96,14 @@ def test_calls_that_need_the_store_get_the_true_run(client, remote, name):
     assert count_runs(client) == before
 
 
+def test_the_runs_id_and_place_are_waited_for_once(client, name, monkeypatch):
+    with track(experiment=name) as run:
+        first = mlflow.active_run().info
+        monkeypatch.setattr("trackstop.shipper.client.ShipperClient.await_records", "no wait")
+        assert mlflow.active_run().info.run_id == run.id
+        assert mlflow.get_artifact_uri("a") == f"{first.artifact_uri}/a"
+
+
 def test_offline_a_call_that_needs_the_store_says_so(offline):
     with track(**offline), pytest.raises(ts.TrackstopError, match="the run is offline"):
         mlflow.delete_tag("a")

@@ -43,7 +43,7 @@ class RoutingClient:
         if target and not _names_a_model(kwargs):
             return getattr(_journal_client_class()(target), name)(run_id, *args, **kwargs)
         if target:
-            run_id = target.stored_run().info.run_id
+            run_id = target.known_run().info.run_id
         return getattr(self._make_client(), name)(run_id, *args, **kwargs)
 
 

@@ -75,7 +75,9 @@ def _install() -> None:
     def run_to_log_to(caller: str) -> Any:
         if (target := _current()) is None:
             return fluent.run_to_log_to()
-        return target.placeholder() if caller in RoutingClient.CALLERS else target.stored_run()
+        if caller in RoutingClient.CALLERS:
+            return target.placeholder()
+        return target.known_run() if caller == "get_artifact_uri" else target.stored_run()
 
     def client(*args: object, **kwargs: object) -> Any:
         if args or kwargs or not _targets:

@@ -41,6 +41,7 @@ class Target:
 
     def __post_init__(self) -> None:
         self._undo = ExitStack()
+        self._last_read: Any = None
 
     def placeholder(self) -> Any:
         """As much of a run as MLflow's logging functions read."""
@@ -57,15 +58,21 @@ class Target:
         if address is None:
             raise TrackstopError(
                 "This call of MLflow's needs the run to be in MLflow, but the run is offline, the "
-                "store has not answered, or this is not rank 0. Use the calls that log metrics, "
-                "params, tags and artifacts, which need no store, or make this one after the block."
+                "store has not answered, this is not rank 0, or the resume key's run had finished. "
+                "Use the calls that log metrics, params, tags and artifacts, which need no store, "
+                "or make this one after the block."
             )
         mlflow = sys.modules["mlflow"]
         if resolve_uri() != self.uri:
             chosen = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
             self._undo.callback(_restore_uri, chosen, os.environ.get(_URI_VARIABLE))
             mlflow.set_tracking_uri(self.uri)
-        return mlflow.MlflowClient().get_run(address.run_id)
+        self._last_read = mlflow.MlflowClient().get_run(address.run_id)
+        return self._last_read
+
+    def known_run(self) -> Any:
+        """The run as it was last read, for calls that need only its id or its place."""
+        return self._last_read or self.stored_run()
 
     def close(self) -> None:
         """Give MLflow its tracking URI back."""
@@ -73,17 +80,15 @@ class Target:
 
 
 class LazyRun:
-    """What `mlflow.active_run()` returns. Only reading from it waits for the store."""
+    """What `mlflow.active_run()` returns. The first read in a block waits for the store."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._stored: Any = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        self._stored = self._stored or self._target.stored_run()
-        return getattr(self._stored, name)
+        return getattr(self._target.known_run(), name)
 
 
 def _restore_uri(chosen: str | None, variable: str | None) -> None:

@@ -242,6 +242,16 @@ def test_calls_after_the_block_wait_on_disk_through_an_outage(
     assert remote.get_run(run.id).data.metrics["test_loss"] == 2
 
 
+def test_a_call_after_the_folder_is_deleted_leaves_the_run_finished(client, name, tmp_path, caplog):
+    with track(experiment=name, directory=tmp_path / "runs") as run:
+        run.check(val_loss=1.0)
+    (tmp_path / "runs").rename(tmp_path / "gone")
+    run.summary(test_loss=2.0)
+    assert "has been deleted" in warnings_in(caplog)[0]
+    assert client.get_run(run.result.run_id).info.status == "FINISHED"
+    assert not list((tmp_path / "runs").rglob("journal*"))
+
+
 def test_the_id_is_waited_for_once(server, name, tmp_path, monkeypatch):
     options = {"experiment": name, "directory": tmp_path, "timeout": 0.5}
     with Proxy(server) as proxy, proxy.refusing(), track(tracking_uri=proxy.url, **options) as run:

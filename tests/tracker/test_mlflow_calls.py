@@ -3,6 +3,8 @@
 import json
 import os
 import threading
+from contextlib import ExitStack
+from unittest.mock import Mock
 
 import mlflow
 import numpy as np
@@ -14,6 +16,7 @@ from mlflow import log_metric
 from support.scripted import curve, python, small_model, warnings_in
 
 import trackstop as ts
+from trackstop.run import surroundings
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +157,18 @@ def test_an_active_run_of_another_experiment_is_not_adopted(client, name, caplog
     assert len(runs_in(client, name)) == 2
     assert client.get_run(outer.info.run_id).data.params == {"whose": "outer"}
     assert "leave experiment= out" in warnings_in(caplog)[0]
+
+
+def test_another_rank_drops_its_calls_unless_it_has_a_run_of_its_own(client):
+    logbook, before = Mock(), count_runs(client)
+    with ExitStack() as hooks:
+        surroundings.attach(None, Mock(), logbook, hooks, has_block=True)
+        mlflow.log_metric("loss", 1.0)
+    with mlflow.start_run() as own, ExitStack() as hooks:
+        surroundings.attach(None, Mock(), logbook, hooks, has_block=True)
+        mlflow.log_metric("loss", 2.0)
+    assert curve(client, own.info.run_id, "loss") == [(0, 2)]
+    assert count_runs(client) == before + 1
 
 
 def test_an_adopted_run_keeps_the_rows_that_its_table_had(client, name, stored):

@@ -19,7 +19,7 @@ def attach(
     """Record the packages, the machine's load and MLflow's own calls until `hooks` is closed.
 
     Args:
-        run: On rank 0. The other ranks' calls are dropped, so that they open no runs.
+        run: On rank 0. The other ranks' calls are dropped, unless they have a run of their own.
         store: The run's options.
         logbook: Its logbook.
         hooks: Takes what undoes this.
@@ -28,7 +28,10 @@ def attach(
     outer = scripts_active_run()
     # Then MLflow itself logs to the right run, and samples for it if its switch is on.
     joins_outer = run is not None and outer is not None and _joins(run, outer.info.run_id)
-    if not (joins_outer and store.experiment is None) and (has_block or outer is None):
+    outer_keeps_calls = outer is not None and (
+        run is None or not has_block or (joins_outer and store.experiment is None)
+    )
+    if not outer_keeps_calls:
         is_online = run is not None and run.recorder is not None and not store.offline
         target = Target(logbook, run.uri if run else "", is_online, partial(_locate, run), outer)
         hooks.enter_context(routed_to(target))

@@ -176,6 +176,23 @@ def test_a_loop_that_counts_its_own_steps_is_told_and_cannot_start_again(offline
         assert run.step == 29
 
 
+def test_a_counter_that_starts_again_after_one_epoch_is_told(offline):
+    def train(first_step, crash_at=None):
+        with suppress(Crash), ts.track(small_model(), resume="k", **offline) as run:
+            step = first_step(run)
+            for epoch in run.epochs(3):
+                if epoch == crash_at:
+                    raise Crash
+                step += 100
+                run.check(val_loss=abs(epoch - 1), step=step)
+        return run.result
+
+    train(lambda _: 0, crash_at=1)
+    with pytest.raises(ts.TrackstopError, match=r"step 100.*at step 100.*run\.step\."):
+        train(lambda _: 0)
+    assert train(lambda run: run.step).best_step == 200
+
+
 def test_a_loop_whose_logged_steps_start_again_is_told(offline, caplog):
     own_loop(35, checks_have_steps=False, **offline)
     assert warnings_in(caplog) == []

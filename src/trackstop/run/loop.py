@@ -153,7 +153,9 @@ class Loop:
         """Judge one validation, record it, and keep the weights if they are the best."""
         if self._any_rank_terminating:
             raise Terminated
-        if self.position.skip_check() or self.axis.repeats_check(step):
+        # A resume state is that of an epoch's end, unlike a checkpoint of the user's.
+        is_new_epoch = self.resumable and self.position.in_epoch and not self.axis.has_loop
+        if self.position.skip_check() or self.axis.repeats_check(step, is_new_epoch=is_new_epoch):
             return self.state.decision
         if self.position.is_catching_up:
             self._stop_catching_up()

@@ -74,8 +74,12 @@ class StepAxis:
         assert self.step is not None
         self.next_step = self.step + 1
 
-    def repeats_check(self, given: int | None) -> bool:
+    def repeats_check(self, given: int | None, *, is_new_epoch: bool) -> bool:
         """Whether a check at the step `given`, or else the loop's, was made before the resume.
+
+        Args:
+            given: The step that came with the check.
+            is_new_epoch: Whether the check is in an epoch that the restored state had not begun.
 
         Raises:
             TrackstopError: The script's own step counter has started again.
@@ -83,7 +87,7 @@ class StepAxis:
         step = self.step if given is None and self.has_loop else given
         if not self.is_restored or step is None or self.last_checked is None:
             return False
-        if step < self.last_checked:
+        if step < self.last_checked or (step == self.last_checked and is_new_epoch):
             raise TrackstopError(
                 f"This run is resumed with the weights of step {self.last_checked}, but the loop "
                 f"is at step {step}: its counter has started again. Nothing has been lost. Loop "

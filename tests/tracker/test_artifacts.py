@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -182,6 +183,26 @@ def test_after_a_resume_everything_is_there_once(client, name, tmp_path, stored,
     assert [row["epoch"] for row in rows(files["rows.json"])] == [-1, *sorted([*range(5)] * 2)]
     assert [files[f"epochs/{epoch}.txt"].read_text()[-1] for epoch in range(5)] == list("44555")
     assert found.data.tags["trackstop.changed.max_epochs"] == "4 -> 5"
+
+
+def test_a_plain_loop_resumes_with_the_rows_before_and_after_its_check(client, name, stored):
+    for crash_at in (1, 3, None):
+        with suppress(Crash), track(experiment=name, resume=name) as run:
+            for epoch in range(run.epoch, 5):
+                run.log_table({"epoch": [epoch]}, "before.json")
+                if epoch == crash_at:
+                    raise Crash
+                run.check(val_loss=1.0)
+                run.log_table({"epoch": [epoch]}, "after.json")
+    files = stored(client, run.id)
+    for file in ("before.json", "after.json"):
+        assert [row["epoch"] for row in rows(files[file])] == [0, 1, 2, 3, 4]
+
+
+def test_threads_lose_no_rows_of_one_table(client, name, stored):
+    with track(experiment=name) as run, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: run.log_table({"n": [n]}, "rows.json"), range(20)))
+    assert sorted(row["n"] for row in rows(stored(client, run.id)["rows.json"])) == [*range(20)]
 
 
 def test_lost_answers_and_an_outage_double_and_lose_nothing(server, remote, name, tmp_path, stored):

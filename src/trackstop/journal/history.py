@@ -30,6 +30,7 @@ class History(Struct):
         counts_steps: Whether any check had a step.
         files: What has been announced and not removed, by path, oldest first; not artifacts.
         last_artifact: The number of the latest artifact.
+        table_rows: How many rows each table has.
         late_params: The params of `log_params`, with their latest values.
         late_tags: The tags of `set_tags`.
         series: The origin, the key and the stored name of each metric, once the run is delivered.
@@ -46,6 +47,7 @@ class History(Struct):
     counts_steps: bool = False
     files: dict[str, records.FileReady] = field(default_factory=dict)
     last_artifact: int = 0
+    table_rows: dict[str, int] = field(default_factory=dict)
     late_params: dict[str, str] = field(default_factory=dict)
     late_tags: dict[str, str] = field(default_factory=dict)
     series: list[tuple[str, str, str]] = field(default_factory=list)
@@ -112,8 +114,10 @@ class History(Struct):
                 self.late_params.update({k: str(new) for k, (_, new) in record.changed.items()})
             case records.Tags():
                 self.late_tags.update(record.tags)
-            case records.FileReady(artifact=records.Artifact(number=number)):
-                self.last_artifact = max(self.last_artifact, number)
+            case records.FileReady(artifact=records.Artifact() as artifact):
+                self.last_artifact = max(self.last_artifact, artifact.number)
+                if artifact.first_row is not None:
+                    self.table_rows[record.names[0]] = artifact.first_row + artifact.rows
             case records.FileReady():
                 self.files[record.path] = record
             case records.FileRemoved():

@@ -202,10 +202,12 @@ class Artifact(Struct, frozen=True):
     Attributes:
         number: Higher than that of every earlier artifact of the run.
         first_row: For rows of a table, how many of the training's rows come before them.
+        rows: How many they are.
     """
 
     number: int
     first_row: int | None = None
+    rows: int = 0
 
 
 class FileReady(_Record, tag="file", frozen=True):

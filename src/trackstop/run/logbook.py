@@ -3,6 +3,7 @@
 import os
 import posixpath
 import shutil
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -42,6 +43,8 @@ class Logbook:
         self._folder, self._recording, self._training = folder, recording, training
         self._staging, self._taken = Staging(folder), paths.TakenPaths()
         self._params_of_this_process = set(training.params)
+        self._tables_of_this_process: set[str] = set()
+        self._table_lock = threading.RLock()
 
     def add_file(self, file: str | os.PathLike[str], write: Callable[[Path], object]) -> None:
         """Log what `write` writes."""
@@ -80,12 +83,21 @@ class Logbook:
     def add_rows(self, data: object, file: str | os.PathLike[str]) -> None:
         """Append to a table."""
         path = paths.artifact_file("file", file)
-        first_row = self.table_rows.get(path, 0)
-        rows = Rows(data, path, first_row)
-        if path in self.repeated_tables:
-            return
-        if self._add(rows.images) and self._add({path: rows.write}, first_row):
-            self.table_rows[path] = first_row + rows.count
+        with self._table_lock:  # Rows with the same numbers would replace each other.
+            first_row = self.table_rows.get(path, 0)
+            rows = Rows(data, path, first_row)
+            if path in self.repeated_tables:
+                return
+            numbers = range(first_row, first_row + rows.count)
+            if self._add(rows.images) and self._add({path: rows.write}, numbers):
+                self._tables_of_this_process.add(path)
+                self.table_rows[path] = numbers.stop
+
+    def keep_rows(self, recorded: Mapping[str, int]) -> None:
+        """Go on after all `recorded` rows, in the tables that this process has not added to."""
+        with self._table_lock:
+            for path in recorded.keys() - self._tables_of_this_process:
+                self.table_rows[path] = recorded[path]
 
     def add_params(self, given: object) -> None:
         """Log params. Those that the run has must keep their values, except a resume's limits."""
@@ -139,12 +151,12 @@ class Logbook:
             if recorder:
                 recorder.summary(figures)
 
-    def _add(self, files: Writers, first_row: int | None = None) -> bool:
+    def _add(self, files: Writers, rows: range | None = None) -> bool:
         """Return False if the files had to be left out."""
         self._taken.require_free(files)
         if files:
             with self._recording() as recorder:
-                if recorder and not self._staging.stage(recorder, files, first_row):
+                if recorder and not self._staging.stage(recorder, files, rows):
                     return False
             self._taken.add(files)
         return True

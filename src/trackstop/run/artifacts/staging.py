@@ -31,8 +31,11 @@ class Staging:
         self._lock = threading.Lock()
         self._bytes_since_clearing = 0
 
-    def stage(self, recorder: Recorder, files: Writers, first_row: int | None = None) -> bool:
-        """Write the files and announce them. Return False if the disk has no room for them."""
+    def stage(self, recorder: Recorder, files: Writers, rows: range | None = None) -> bool:
+        """Write the files and announce them. Return False if the disk has no room for them.
+
+        For a piece of a table, `rows` are the numbers of its rows.
+        """
         if self._bytes_since_clearing > _BYTES_BEFORE_CLEARING:
             self._clear_uploaded()
         draft = self._folder.artifacts / f".{records.new_token()}"
@@ -55,7 +58,8 @@ class Staging:
             number = max(time.time_ns() // 1000, recorder.history.last_artifact + 1)
             final = draft.rename(draft.with_name(str(number)))
             path = final.relative_to(self._folder.path).as_posix()
-            artifact = records.Artifact(number, first_row)
+            first_row = None if rows is None else rows.start
+            artifact = records.Artifact(number, first_row, len(rows or ()))
             recorder.append(
                 records.FileReady("artifact", path, list(files), digest, artifact=artifact)
             )

@@ -13,6 +13,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from mlflow import log_metric
+from support.delivered import folder_in
 from support.scripted import curve, python, small_model, warnings_in
 
 import trackstop as ts
@@ -105,6 +106,16 @@ def test_the_runs_id_and_place_are_waited_for_once(client, name, monkeypatch):
         monkeypatch.setattr("trackstop.shipper.client.ShipperClient.await_records", "no wait")
         assert mlflow.active_run().info.run_id == run.id
         assert mlflow.get_artifact_uri("a") == f"{first.artifact_uri}/a"
+
+
+def test_a_datasets_login_is_masked(offline):
+    uri = "https://me:hunter22@127.0.0.1/rows.csv"
+    data = mlflow.data.from_pandas(pd.DataFrame({"a": [1.0]}), source=uri, name=uri)
+    with track(**offline):
+        mlflow.log_input(data, "train", tags={"password": "hunter22"})
+    journal = folder_in(offline["directory"]).journal.read_text()
+    assert '"https://127.0.0.1/rows.csv"' in journal
+    assert "hunter22" not in journal
 
 
 def test_offline_a_call_that_needs_the_store_says_so(offline):

@@ -134,10 +134,12 @@ class Logbook:
                 recorder.append(records.Tags(tags))
 
     def add_dataset(self, dataset: records.Dataset) -> None:
-        """Record an input of the run. Its source is a URI or a query, which may hold a login."""
+        """Record an input of the run. Its source and name may be a URI with a login."""
+        name, source = mask_text(dataset.name), mask_text(dataset.source)
+        masked = replace(dataset, name=name, source=source, tags=flatten("tags", dataset.tags))
         with self._recording() as recorder:
             if recorder:
-                recorder.append(replace(dataset, source=mask_text(dataset.source)))
+                recorder.append(masked)
 
     def add_points(self, step: int, values: Values) -> None:
         """Record points, as `log` does."""

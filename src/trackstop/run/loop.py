@@ -330,8 +330,8 @@ class Loop:
     def _end_epoch_of_plain_loop(self) -> None:
         if self._rates_before_first_check is None:  # In case a loop follows after all.
             self._rates_before_first_check = self._rates.state_dict()
-            if self.resumable and self.recorder:
-                # The state is taken at the check, so it lacks the rows that a round logs after it.
+            if self.resumable and self.recorder and self.position.epoch > 0:
+                # The resumed state was taken at a check, and lacks the rows that followed it.
                 self.logbook.keep_rows(self.recorder.history.table_rows)
         self.options.regularization.set_epoch(self.position.epoch + 1)
         self._end_epoch()

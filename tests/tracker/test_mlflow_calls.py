@@ -133,6 +133,19 @@ def test_a_run_that_the_script_starts_in_the_block_takes_its_own_calls(client, n
     assert client.get_run(run.id).data.params["whose"] == "tracked"
 
 
+def test_ending_the_active_run_leaves_the_tracked_one_to_its_block(client, name):
+    before = count_runs(client)
+    with track(experiment=name) as run:
+        with mlflow.active_run() or mlflow.start_run():
+            mlflow.set_tag("before", 1)
+        mlflow.end_run("FAILED")
+        assert mlflow.active_run() is None
+        mlflow.set_tag("after", 2)
+        assert mlflow.active_run().info.status == "RUNNING"
+    assert {"before": "1", "after": "2"}.items() <= client.get_run(run.id).data.tags.items()
+    assert count_runs(client) == before + 1
+
+
 def test_each_trial_of_a_sweep_keeps_its_own_also_in_threads(client, name, stored):
     all_open = threading.Barrier(2)
 

@@ -58,11 +58,13 @@ class FluentCalls:
         active_run: `mlflow.active_run`.
         run_to_log_to: The active run, or else a new one. A stand-in gets its caller's name.
         client: `MlflowClient`.
+        end_run: `mlflow.end_run`.
     """
 
     active_run: Callable[[], Any]
     run_to_log_to: Callable[..., Any]
     client: Callable[..., Any]
+    end_run: Callable[..., None]
 
 
 def fluent_calls() -> FluentCalls | None:
@@ -72,6 +74,7 @@ def fluent_calls() -> FluentCalls | None:
         f"{_FLUENT}.active_run",
         f"{_FLUENT}._get_or_start_run",
         f"{_FLUENT}.MlflowClient",
+        f"{_FLUENT}.end_run",
     )
     return FluentCalls(*found) if found else None
 
@@ -98,6 +101,7 @@ def replaced_fluent_calls(
         for owner, name, replacement in (
             (mlflow, "active_run", stand_ins.active_run),
             (fluent, "active_run", stand_ins.active_run),
+            (mlflow, "end_run", stand_ins.end_run),
             (fluent, "_get_or_start_run", run_to_log_to),
             (fluent, "MlflowClient", stand_ins.client),
             (model_class, "log", classmethod(log_model_once_ready)),

@@ -70,11 +70,19 @@ def _install() -> None:
 
     def active_run() -> Any:
         target = _current()
-        return LazyRun(target) if target and target.is_online else fluent.active_run()
+        if target and target.is_online and not target.seems_ended:
+            return LazyRun(target)
+        return fluent.active_run()
+
+    def end_run(*args: object, **kwargs: object) -> None:
+        if (target := _current()) and fluent.active_run() is None:
+            target.seems_ended = True
+        fluent.end_run(*args, **kwargs)
 
     def run_to_log_to(caller: str) -> Any:
         if (target := _current()) is None:
             return fluent.run_to_log_to()
+        target.seems_ended = False
         if caller in RoutingClient.CALLERS:
             return target.placeholder()
         return target.known_run() if caller == "get_artifact_uri" else target.stored_run()
@@ -86,11 +94,12 @@ def _install() -> None:
 
     def before_logging_a_model() -> None:
         if (target := _current()) and target.is_online:
+            target.seems_ended = False
             target.stored_run()
 
     _mlflows_active_run = fluent.active_run
     _stand_ins.callback(_forget)
-    stand_ins = compat.FluentCalls(active_run, run_to_log_to, client)
+    stand_ins = compat.FluentCalls(active_run, run_to_log_to, client, end_run)
     _stand_ins.enter_context(compat.replaced_fluent_calls(stand_ins, before_logging_a_model))
 
 

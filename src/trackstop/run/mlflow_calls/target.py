@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from trackstop.errors import TrackstopError
 from trackstop.journal.records import Address, new_token
@@ -28,6 +28,8 @@ class Target:
         locate: Waits until MLflow has the run and what it has logged so far.
         outer_run: The script's own run that was active when the block was entered.
         placeholder_id: Stands for the run's id, which is not known until MLflow has answered.
+        seems_ended: From `mlflow.end_run` until the next call that logs, no run is active, so
+            that `while mlflow.active_run(): mlflow.end_run()` comes to an end.
     """
 
     logbook: Logbook
@@ -36,6 +38,7 @@ class Target:
     locate: Callable[[], Address | None]
     outer_run: object
     placeholder_id: str = field(default_factory=new_token)
+    seems_ended: bool = False
     pid: int = field(default_factory=os.getpid)
     thread: int = field(default_factory=threading.get_ident)
 
@@ -84,6 +87,12 @@ class LazyRun:
 
     def __init__(self, target: Target) -> None:
         self._target = target
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The tracked run ends with its own block."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -62,7 +62,8 @@ class PointBuffer:
     def state_dict(self) -> SeriesState:
         """Where each key stands, once the buffer is written."""
         self.flush()
-        return {key: list(counters) for key, counters in self._series.items()}
+        with self._lock:  # Another thread may be logging a new key.
+            return {key: list(counters) for key, counters in self._series.items()}
 
     def load_state_dict(self, state: SeriesState) -> None:
         """Go on from there."""

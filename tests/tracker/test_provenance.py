@@ -90,6 +90,14 @@ def test_system_metrics_follow_the_option_or_mlflows_switch(
     assert not [p for p in psutil.Process().children() if "sampler" in " ".join(p.cmdline())]
 
 
+def test_a_sampler_that_fails_is_reported(offline, tmp_path, monkeypatch, caplog):
+    (tmp_path / "sampler.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr("trackstop.run.system_metrics._SAMPLER", tmp_path / "sampler.py")
+    with ts.track(small_model(), system_metrics=True, **offline):
+        pass
+    assert "sampler ended with status 3" in caplog.text
+
+
 def test_samples_have_the_gpus_and_count_on_after_a_resume(client, name, tmp_path, monkeypatch):
     tool = tmp_path / "nvidia-smi"
     tool.write_text(

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 from trackstop.errors import require_number
 from trackstop.journal import records
@@ -45,14 +44,18 @@ def sampling(recorder: Recorder) -> Iterator[None]:
         yield
         return
     has_sample = threading.Event()
-    reader = threading.Thread(
-        target=_record, args=[sampler.stdout, recorder, has_sample], daemon=True
-    )
+    reader = threading.Thread(target=_record, args=[sampler, recorder, has_sample], daemon=True)
     with sampler:
         reader.start()
         try:
             yield
             has_sample.wait(_FIRST_SAMPLE_SECONDS)
+            if status := sampler.poll():
+                _log.warning(
+                    "trackstop: system metrics are missing, because their sampler ended with "
+                    "status %d. To see why, run `python -P %s 1 1`.",
+                    *(status, _SAMPLER),
+                )
         finally:
             sampler.kill()
             reader.join()
@@ -68,15 +71,18 @@ def _setting(variable: str, default: float) -> float:
     return float(text)
 
 
-def _record(lines: IO[bytes], recorder: Recorder, has_sample: threading.Event) -> None:
+def _record(
+    sampler: subprocess.Popen[bytes], recorder: Recorder, has_sample: threading.Event
+) -> None:
     """Each key counts its own steps, also across a resume."""
     node = os.environ.get("MLFLOW_SYSTEM_METRICS_NODE_ID")
     prefix, counts = f"system/{node}/" if node else "system/", recorder.history.points
-    for line in lines:
+    for line in sampler.stdout or ():
         if line.startswith(b"{") and line.endswith(b"\n"):
             sample = {prefix + key: value for key, value in json.loads(line).items()}
             now = records.now()
             points = [(key, counts.get(key, 0), now, value) for key, value in sample.items()]
             recorder.append(records.Points(points))
             has_sample.set()
+    sampler.wait()
     has_sample.set()

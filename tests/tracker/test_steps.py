@@ -193,6 +193,15 @@ def test_a_counter_that_starts_again_after_one_epoch_is_told(offline):
     assert train(lambda run: run.step).best_step == 200
 
 
+def test_a_loop_that_starts_again_for_want_of_a_check_is_told(offline, caplog):
+    for told in (0, 1):
+        with suppress(Crash), ts.track(small_model(), resume="k", **offline) as run:
+            assert next(run.steps(10)) == 0
+            run.log(loss=1.0)
+            raise Crash
+        assert ["had made none" in each for each in warnings_in(caplog)] == [True] * told
+
+
 def test_a_loop_whose_logged_steps_start_again_is_told(offline, caplog):
     own_loop(35, checks_have_steps=False, **offline)
     assert warnings_in(caplog) == []

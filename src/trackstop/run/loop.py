@@ -311,6 +311,10 @@ class Loop:
 
     def _enter_steps(self, limit: int) -> None:
         axis = self.axis
+        if self.resumable and self.recorder and not self.position.has_loop:
+            history = self.recorder.history
+            if history.resumes and history.points and not history.checks and axis.next_step == 0:
+                resume_warnings.warn_of_nothing_saved()
         axis.has_loop = True
         self.position.enter_loop(limit, repeat_epoch=False)
         if self._optimizer_steps_before is not None:  # The last loop was left with `break`.

@@ -22,6 +22,15 @@ def warn_of_own_steps() -> None:
     )
 
 
+def warn_of_nothing_saved() -> None:
+    """A loop of `run.steps` is resumed that had logged, but never checked."""
+    _log.warning(
+        "trackstop: this run starts again from step 0, because run.steps saves its state at the "
+        "steps that make a check, and it had made none. Call run.check every so often, with the "
+        "training loss if there is no validation."
+    )
+
+
 def warn_if_batches_restart(saved: Iterable[object]) -> None:
     """Warn of a loader that is part of the way through, unless a source of data is `saved`."""
     if any(isinstance(each, Iterable) and not isinstance(each, torch.nn.Module) for each in saved):

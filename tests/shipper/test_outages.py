@@ -135,3 +135,10 @@ def test_an_upload_that_hangs_is_no_progress(proxy, via, name):
         assert upload.hits <= 1  # Exit has not sat out the request's own time-out,
         assert time.monotonic() - began > 3  # nor given up early.
     wait_for(lambda: not folder_in(via["directory"]).is_pending())
+
+
+def test_with_strict_an_undelivered_run_raises_and_is_kept(proxy, via, remote, name):
+    with proxy.refusing(), pytest.raises(ts.TrackstopError, match="trackstop sync"):
+        train(name, strict=True, timeout=0.5, **via)
+    ts.sync(via["directory"])
+    assert_whole(remote, name)

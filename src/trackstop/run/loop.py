@@ -4,31 +4,17 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
-from trackstop.checkpoints.manager import CheckpointManager
 from trackstop.controllers import siblings
 from trackstop.controllers.combined import Decision
 from trackstop.errors import TrackstopError
-from trackstop.events import Checked, EpochStarted, Event, RateChanged, StepsStarted, Stopped
-from trackstop.journal.points import SeriesState
+from trackstop.events import Checked, EpochStarted, Event, StepsStarted
 from trackstop.journal.records import Unit
-from trackstop.model.observer import CallObserver
-from trackstop.model.ranks import Ranks, average
-from trackstop.optim.rates import Rates
-from trackstop.run import resume_warnings, settings
-from trackstop.run.best_model import BestModel
-from trackstop.run.listeners import Listeners
-from trackstop.run.logbook import Logbook
-from trackstop.run.position import Position
-from trackstop.run.progress import Progress, read_progress
-from trackstop.run.recorder import Recorder
-from trackstop.run.signals import Signals, Terminated
-from trackstop.run.step_axis import StepAxis
-from trackstop.run.training_options import TrainingOptions
-from trackstop.shipper.client import ShipperClient
+from trackstop.model.ranks import average
+from trackstop.run import resume_warnings
+from trackstop.run.loop_state import LoopState
+from trackstop.run.signals import Terminated
 
 _log = logging.getLogger("trackstop")
 
@@ -49,61 +35,8 @@ class _CheckInput:
     new_siblings: Mapping[str, siblings.SiblingCurve]
 
 
-@dataclass(eq=False)
-class Loop:
-    """Takes each check through the controllers, and acts on what they decide.
-
-    Attributes:
-        recorder: On rank 0, unless the run had finished before.
-        shipper: On rank 0.
-        resumable: Whether the run has a resume key.
-        position: Where the loop is.
-        axis: Its step, if it counts steps.
-        loop_step: The step of `run.steps`, from its first on.
-        state: What the controllers remember, with the best check and the stop.
-        classic_state: The counters of the classic stopper, which are saved with the run's.
-        best_model: Keeps and restores the model of the best check.
-    """
-
-    options: TrainingOptions
-    ranks: Ranks
-    signals: Signals
-    listeners: Listeners
-    checkpoints: CheckpointManager
-    recorder: Recorder | None
-    logbook: Logbook
-    shipper: ShipperClient | None
-    resumable: bool
-
-    def __post_init__(self) -> None:
-        self.position, self.axis = Position(), StepAxis()
-        self.loop_step: int | None = None
-        self.state = self.options.controllers.start()
-        self.classic_state: dict[str, Any] = {}
-        self.best_model = BestModel(self.options, self.ranks, self.checkpoints)
-        self._rates = Rates(self.options.optimizers, self.options.decay, self._on_rate_event)
-        self._rates_before_first_check: Mapping[str, Any] | None = None
-        self._resumed_points: SeriesState | None = None
-        self._began = time.monotonic()
-        self._siblings: dict[str, siblings.SiblingCurve] = {}
-        self._optimizer_steps_before: int | None = None  # During a step: the count at its start.
-        self._any_rank_terminating = False
-
-    def attach(self, hooks: ExitStack) -> None:
-        """Install the hooks on model and optimizers; closing `hooks` removes them."""
-        options = self.options
-        observer = CallObserver(options.model)
-        hooks.callback(observer.close)
-        self.best_model.attach(observer)
-        for optimizer in options.optimizers:
-            hooks.enter_context(settings.remembering_initial(optimizer))
-        hooks.callback(self._rates.detach)
-        self._rates.attach()
-        hooks.callback(options.regularization.detach)
-        options.regularization.attach(observer)
-        options.regularization.set_epoch(0)
-        if self.resumable and self.ranks.lead:
-            options.warn_of_unsaved(self._rates.unmanaged_schedulers)
+class Loop(LoopState):
+    """Takes each check through the controllers, and acts on what they decide."""
 
     def epochs(self, limit: int) -> Iterator[int]:
         """Yield the epochs that are left, and end each when the next is asked for."""
@@ -171,42 +104,6 @@ class Loop:
                 self._end_epoch_of_plain_loop()
         return self.state.decision
 
-    def progress(self) -> Progress:
-        """The counters so far."""
-        before = self._optimizer_steps_before
-        is_trained = before is not None and self._rates.steps_taken > before
-        return Progress(
-            position=self.position.saved(),
-            steps=self.axis.saved(step_is_trained=is_trained),
-            controllers=self.options.controllers.dump(self.state),
-            stop_params=self.options.stop_params,
-            classic=dict(self.classic_state),
-            elapsed=time.monotonic() - self._began,
-            points=self.recorder.points.state_dict() if self.recorder else None,
-            tables=dict(self.logbook.table_rows),
-            rates=self._rates.state_dict(),
-            inputs=self.best_model.state_dict(),
-        )
-
-    def restore(self, progress: Progress) -> None:
-        """Go on from a checkpoint of the user's. The rules judge anew, even if they had stopped."""
-        self.position.restore(progress["position"])
-        self._load(progress, keep_stop=False)
-        self._continue_logging()
-
-    def resume(self) -> None:
-        """Go on from the newest resume state, if there is one."""
-        self.checkpoints.find_resume_point()
-        self._load_resume_state(provisional=True)
-        if not self.position.is_catching_up:
-            self._continue_logging()
-
-    def take_result_of(self, ending: Stopped) -> None:
-        """The run had finished before: train nothing, and put its best weights into the model."""
-        self.state = replace(self.state, best=self.checkpoints.stored_best(), stopped=ending)
-        if self.state.best:
-            self.best_model.restore()
-
     def _judge(
         self, metrics: WeightedMetrics, step: int | None, outside_events: Sequence[Event]
     ) -> None:
@@ -260,11 +157,6 @@ class Loop:
         before, self._resumed_points = self._resumed_points, None
         if before:
             resume_warnings.warn_if_restarted(before, self.recorder.points.state_dict())
-
-    def _on_rate_event(self, event: Event) -> None:
-        if self.recorder and isinstance(event, RateChanged):
-            self.recorder.rate_changed(event)
-        self.listeners.notify(event)
 
     def _agree_on_stop(self) -> None:
         """Stop every rank if a listener asked to stop, or any rank got SIGTERM."""
@@ -349,44 +241,3 @@ class Loop:
             self._save_resume_state()
             if self._any_rank_terminating:
                 raise Terminated
-
-    def _save_resume_state(self) -> None:
-        if self.resumable:
-            self.checkpoints.save_state(self.progress())
-
-    def _load_resume_state(self, *, provisional: bool) -> None:
-        """Load the user's objects and the counters, if an epoch had been saved."""
-        if (stored := self.checkpoints.read_state()) is None:
-            return
-        progress = read_progress(stored.progress, stored.format)
-        had_loop = bool(progress["position"]["limits"])
-        self.options.objects.restore(stored, provisional=provisional and had_loop)
-        keep_stop = progress["stop_params"] == self.options.stop_params
-        stopped = keep_stop and progress["controllers"]["stopped"] is not None
-        self.position.resume(progress["position"], stopped=stopped)
-        self._load(progress, keep_stop=keep_stop)
-
-    def _load(self, progress: Progress, *, keep_stop: bool) -> None:
-        state = self.options.controllers.load(progress["controllers"])
-        # The best is the one whose weights are at hand.
-        best = self.checkpoints.stored_best()
-        self.state = replace(state, best=best, stopped=state.stopped if keep_stop else None)
-        self.axis = StepAxis.restored(progress["steps"])
-        self.classic_state = dict(progress["classic"])
-        self._began = time.monotonic() - progress["elapsed"]
-        self._resumed_points = progress["points"]
-        self.logbook.table_rows.update(progress["tables"])
-        self.logbook.repeated_tables = frozenset(progress["tables"])
-        self._rates.load_state_dict(progress["rates"])
-        self.best_model.load_state_dict(progress["inputs"])
-        self.options.regularization.set_epoch(self.position.epoch)
-
-    def _stop_catching_up(self) -> None:
-        self.position.stop_catching_up()
-        self._continue_logging()
-
-    def _continue_logging(self) -> None:
-        """What the script logs from here on follows what it logged before the resume."""
-        self.logbook.repeated_tables = frozenset()
-        if self.recorder and self._resumed_points:
-            self.recorder.points.load_state_dict(self._resumed_points)

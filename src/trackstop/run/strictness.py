@@ -19,4 +19,9 @@ def complaint(store: StoreOptions, result: Result, *, unregistered: bool) -> str
             f"{result.note} The model holds the best weights, and ts.register_model can register "
             "them without training again. To go on without this error, pass strict=False."
         )
+    if store.strict and not result.synced:
+        return (
+            "MLflow does not have all of this run, and strict=True. Its files are on this "
+            "machine: deliver them with `trackstop sync` before the disk goes."
+        )
     return None

@@ -77,6 +77,7 @@ def track(
         directory: Where local files live, instead of mlruns/trackstop.
         timeout: Seconds without delivery progress after which exit stops waiting.
         strict: Leaving the block raises if the model could not be registered, unless this is False.
+            With True it also raises if the run is not delivered.
         system_metrics: Record the load of CPU, memory and GPUs. None follows MLflow's own switch.
         listeners: Callables that receive each event. One that returns a `Stopped` ends the run.
         progress: False silences the display and the summary, but not warnings.

@@ -9,6 +9,7 @@ from measure import report, scratch, seconds
 
 import mlflow
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from support.servers import mlflow_server
 from torch import nn
@@ -35,13 +36,19 @@ def jobs():
     }
 
 
+def train(duration):
+    layer, until = nn.Linear(256, 256), time.perf_counter() + duration
+    while time.perf_counter() < until:
+        layer(torch.ones(64, 256)).sum().backward()
+
+
 def stall(owner, repeats, method, arguments):
-    """The median time of a call, with a pause after each in which a loop would train."""
+    """The median time of a call, with 20 ms of training after each."""
     times = []
     for number in range(repeats):
         given = arguments(number)
         times.append(seconds(lambda given=given: getattr(owner, method)(*given)))
-        time.sleep(0.02)
+        train(0.02)
     return statistics.median(times)
 
 

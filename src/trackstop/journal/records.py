@@ -197,17 +197,19 @@ class Dataset(_Record, tag="dataset", frozen=True):
 
 
 class Artifact(Struct, frozen=True):
-    """Files of the user's, whose names are their paths among the run's artifacts.
+    """Files of the user's, whose names are their paths under `place`.
 
     Attributes:
         number: Higher than that of every earlier artifact of the run.
         first_row: For rows of a table, how many of the training's rows come before them.
         rows: How many they are.
+        place: A folder among the run's artifacts; the root for a table.
     """
 
     number: int
     first_row: int | None = None
     rows: int = 0
+    place: str = ""
 
 
 class FileReady(_Record, tag="file", frozen=True):

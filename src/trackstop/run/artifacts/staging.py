@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import os
+import posixpath
 import shutil
 import threading
 import time
@@ -39,9 +41,12 @@ class Staging:
         if self._bytes_since_clearing > _BYTES_BEFORE_CLEARING:
             self._clear_uploaded()
         draft = self._folder.artifacts / f".{records.new_token()}"
+        # Making a folder takes longer than writing a small file, so the copy has as few as can be.
+        place = "" if rows is not None else posixpath.commonpath([*map(posixpath.dirname, files)])
+        named = {path.removeprefix(f"{place}/"): write for path, write in files.items()}
         try:
-            size = sum(_write(draft / path, write) for path, write in files.items())
-            digest = checksum(draft, list(files))
+            size = sum(_write(draft / name, write) for name, write in named.items())
+            digest = checksum(draft, list(named))
         except BaseException as error:
             shutil.rmtree(draft, ignore_errors=True)
             if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
@@ -56,12 +61,12 @@ class Staging:
         with self._lock:
             # By the clock, since a count could come again after a journal has lost its end.
             number = max(time.time_ns() // 1000, recorder.history.last_artifact + 1)
-            final = draft.rename(draft.with_name(str(number)))
-            path = final.relative_to(self._folder.path).as_posix()
+            path = f"{self._folder.artifacts.name}/{number}"
+            os.rename(draft, os.path.join(self._folder.path, path))
             first_row = None if rows is None else rows.start
-            artifact = records.Artifact(number, first_row, len(rows or ()))
+            artifact = records.Artifact(number, first_row, len(rows or ()), place)
             recorder.append(
-                records.FileReady("artifact", path, list(files), digest, artifact=artifact)
+                records.FileReady("artifact", path, list(named), digest, artifact=artifact)
             )
             self._bytes_since_clearing += size
         return True

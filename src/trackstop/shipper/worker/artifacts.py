@@ -58,12 +58,12 @@ class Artifacts:
     def _begin_wave(self) -> None:
         location, count = self._location, min(len(self._announced), _LARGEST_WAVE)
         self._wave = [self._announced.popleft() for _ in range(count)]
-        by_names: dict[tuple[str, ...], list[FileReady]] = {}
+        by_paths: dict[tuple[str, ...], list[FileReady]] = {}
         for file in self._wave:
-            earlier = by_names.pop(tuple(file.names), [])
+            earlier = by_paths.pop(_paths(file), [])
             appends = _is_rows(file) and all(map(_is_rows, earlier))
-            by_names[tuple(file.names)] = [*earlier, file] if appends else [file]
-        for files in by_names.values():
+            by_paths[_paths(file)] = [*earlier, file] if appends else [file]
+        for files in by_paths.values():
             self.uploads.add(self._upload_of(files, location))
 
     def _upload_of(self, files: list[FileReady], location: str) -> Upload:
@@ -73,8 +73,9 @@ class Artifacts:
             source, announced, prepare = table.folder, None, table.prepare
         else:
             source, announced, prepare = run.context.folder.path / files[0].path, files[0], None
-        whole = partial(run.client.log_artifacts, run.run_id, str(source))
-        return Upload(source, location, "", whole, announced, prepare, may_be_lost=True)
+        place = _place(files[0])
+        whole = partial(run.client.log_artifacts, run.run_id, str(source), place or None)
+        return Upload(source, location, place, whole, announced, prepare, may_be_lost=True)
 
     def _end_wave(self) -> None:
         receipt = self._run.receipt
@@ -82,7 +83,7 @@ class Artifacts:
         receipt.last_artifact = max(receipt.last_artifact, *sent)
         receipt.lost_artifacts = sorted(set(receipt.lost_artifacts) - sent | lost)
         if self._lost:
-            paths = [posixpath.commonpath(file.names) or file.names[0] for file in self._lost]
+            paths = [path for file in self._lost for path in _paths(file)]
             self._run.context.notify(
                 f"The local copies of {paths!s:.200} are damaged or gone, so they are not "
                 f"uploaded. If {self._run.context.folder.path} is a copy, copy all of it again."
@@ -94,6 +95,15 @@ class Artifacts:
 
 def _is_rows(file: FileReady) -> bool:
     return file.artifact is not None and file.artifact.first_row is not None
+
+
+def _place(file: FileReady) -> str:
+    assert file.artifact
+    return file.artifact.place
+
+
+def _paths(file: FileReady) -> tuple[str, ...]:
+    return tuple(posixpath.join(_place(file), name) for name in file.names)
 
 
 def _number(file: FileReady) -> int:

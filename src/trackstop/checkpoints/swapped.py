@@ -54,7 +54,7 @@ class WeightSample:
         sampled = dict(weights[::step] + weights[-1:])
         self.parameters = list(sampled.values())
         self.size = sum(each.nbytes for _, each in weights)
-        self._values = {name: _some_values(each) for name, each in sampled.items()}
+        self.values = {name: _some_values(each) for name, each in sampled.items()}
         self._stamp = self._take_stamp()
 
     def is_touched(self) -> bool:
@@ -65,10 +65,14 @@ class WeightSample:
     def is_current(self) -> bool:
         """Whether the model holds the same values again, or still, wherever it has the weight."""
         now = self._trained()
-        pairs = (
-            (old, _some_values(now[name])) for name, old in self._values.items() if name in now
-        )
+        pairs = ((old, _some_values(now[name])) for name, old in self.values.items() if name in now)
         return all(torch.equal(old.to(new), new) for old, new in pairs if old.shape == new.shape)
+
+    def equals(self, other: "WeightSample") -> bool:
+        """Whether both were taken of the same values."""
+        return self.values.keys() == other.values.keys() and all(
+            torch.equal(other.values[name].to(each), each) for name, each in self.values.items()
+        )
 
     def _take_stamp(self) -> list[object]:
         # A write through `.data` is not counted, so values are read where that costs nothing.

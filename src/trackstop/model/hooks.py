@@ -24,6 +24,23 @@ def hide_from_copies(handle: RemovableHandle, undo: ExitStack) -> None:
     undo.callback(handle.remove)
 
 
+def switch_of(handle: RemovableHandle) -> Callable[[bool], None]:
+    """A function that takes the hook of `handle` out of its module, or puts it in again.
+
+    A hook that is out costs nothing. It keeps its id, so compiled code is not compiled anew.
+    """
+    entries = [(table, table[handle.id]) for table in hook_tables(handle)]
+
+    def switch(is_on: bool) -> None:
+        for table, hook in entries:
+            if is_on:
+                table[handle.id] = hook
+            else:
+                table.pop(handle.id, None)
+
+    return switch
+
+
 class _TableReducer:
     """The ``__reduce_ex__`` of a table of hooks, for as long as it has hidden ones."""
 

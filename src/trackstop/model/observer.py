@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trackstop.compat import torch as torch_compat
 from trackstop.compat.lightning import is_running_step_as_forward
-from trackstop.model.hooks import hide_from_copies
+from trackstop.model.hooks import hide_from_copies, switch_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 OnOutput = Callable[[object], None]
@@ -116,16 +116,20 @@ class CallObserver:
         """
         wrappers = [m for m in path if torch_compat.inside_compile_wrapper(m) is not None]
         watched = wrappers[0] if wrappers else path[-1]
-
-        # A plain, typed function, so that torch.jit.script can compile it, to nothing.
-        def report(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
-            if not is_scripting():  # noqa: SIM102
-                if not torch.compiler.is_compiling():
-                    on_output(output)
-
         subscription = self._hooks.enter_context(ExitStack())
-        hide_from_copies(watched.register_forward_hook(report), subscription)
+        hide_from_copies(_add_output_hook(watched, on_output), subscription)
         return subscription.close
+
+    def watch_layer(self, layer: nn.Module, on_output: OnOutput) -> Callable[[bool], None]:
+        """As `subscribe_to_outputs`, but return a function that turns the reports off and on."""
+        hook = _add_output_hook(layer, on_output)
+        hide_from_copies(hook, self._hooks)
+        return switch_of(hook)
+
+    @property
+    def is_in_validation_call(self) -> bool:
+        """Whether a validation call of the model has begun and not yet returned."""
+        return self._running is not None
 
     def report_compiled_calls(self) -> None:
         """Report the last training call and the last validation call made inside compiled code."""
@@ -226,6 +230,16 @@ class CallObserver:
 def first_values(weight: Tensor) -> Tensor:
     """A copy of the first few values of `weight`."""
     return weight.detach().reshape(-1)[:16].clone()
+
+
+def _add_output_hook(module: nn.Module, on_output: OnOutput) -> RemovableHandle:
+    # A plain, typed function, so that torch.jit.script can compile it, to nothing.
+    def report(_, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
+        if not is_scripting():  # noqa: SIM102
+            if not torch.compiler.is_compiling():
+                on_output(output)
+
+    return module.register_forward_hook(report)
 
 
 def _is_real(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

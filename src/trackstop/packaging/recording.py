@@ -53,6 +53,7 @@ class CallRecorder:
         self._training: Recorded | None = None
         self._current: Recorded | None = None
         self._latest: Recorded | None = None
+        self._unchecked: Recorded | None = None  # In eval mode, of a pass that had no check.
         self._fullest: Arguments | None = None
         self._has_plain_validation = False
         self._outlined: tuple[Call, CallOutline | None] | None = None
@@ -68,6 +69,10 @@ class CallRecorder:
 
     def begin_pass(self) -> None:
         """Forget the validation calls since the last check."""
+        if self._latest or self._training:
+            self._unchecked = None
+        elif self._current and self._current.witness:
+            self._unchecked = replace(self._current, witness=None)
         self._current = self._fullest = None
         self._watch.begin_pass()
 
@@ -104,7 +109,7 @@ class CallRecorder:
         """The call to serve if this check is the best; None if the model has never been called."""
         current = self._current
         if current is None and self._latest is None:
-            return self._training
+            return self._training or self._unchecked
         if current and current.arguments:
             alternatives = self._watch.end_pass(current.arguments)
             if alternatives != current.call.alternatives:

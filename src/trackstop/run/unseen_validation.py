@@ -12,12 +12,13 @@ from trackstop.model.observer import CallObserver, first_values
 
 
 class LayerWatch:
-    """Watches one trained layer in place of the model, until the model itself is called.
+    """Watches one trained layer in place of the model. It begins switched on.
 
     Args:
         model: The tracked model, which is not sharded.
         observer: Its observer.
-        on_validation: Is called when the layer runs in eval mode without gradients.
+        on_validation: Is called when the layer runs in eval mode without gradients, other than
+            within a call of the model.
         on_training: Is called when it runs with gradients.
     """
 
@@ -29,25 +30,26 @@ class LayerWatch:
         on_training: Callable[[], None],
     ) -> None:
         self._observer = observer
-        self._unsubscribe: Callable[[], None] | None = None
+        self._switch: Callable[[bool], None] | None = None
         layer = _last_trained_layer(model)
         if layer is None:
             return
 
         def on_output(_: object) -> None:
+            if observer.is_in_validation_call:
+                return
             if torch.is_grad_enabled():
                 on_training()
             elif not layer.training:
                 on_validation()
 
         observer.traced_weight = next(each for each in layer.parameters() if each.requires_grad)
-        self._unsubscribe = observer.subscribe_to_outputs([layer], on_output)
+        self._switch = observer.watch_layer(layer, on_output)
 
-    def stop(self) -> None:
-        """The model itself has been called, outside compiled code."""
-        if self._unsubscribe:
-            self._unsubscribe()
-            self._unsubscribe = None
+    def switch(self, *, on: bool) -> None:
+        """Watch the layer, or leave it alone."""
+        if self._switch:
+            self._switch(on)
 
     def compiled_call_had_other_weights(self) -> bool:
         """Whether the weights have changed since a compiled validation after the last check."""

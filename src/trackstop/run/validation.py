@@ -34,6 +34,11 @@ _TWO_SETS = (
     "known which the monitor scores. Call run.check while the model holds those, before "
     "validating the others."
 )
+_UPDATED = (
+    "The weights were changed without gradients between the model's last call in eval mode and "
+    "this check, and it is not known which the monitor scores. The check keeps those that the "
+    "model holds now. If that call gave the score, call run.check before changing the weights."
+)
 _SWAPPED_UNEXPECTEDLY = (
     "The weights that were validated had been replaced by the time of their check, and could not "
     "be kept. Those of later checks are; calling run.check before replacing them is always safe."
@@ -54,6 +59,7 @@ class _Pass:
     calls: int = 0
     has_gradients: bool = False
     watches_gradients: bool = False
+    bypassing_sample: WeightSample | None = None  # From a later call of a layer, not the model.
 
 
 class ValidationWatch:
@@ -83,11 +89,17 @@ class ValidationWatch:
         )
         self._pass: _Pass | None = None
         self._false_starts = 0
-        self._sees_training = self._was_called = False
+        self._sees_training = self._was_called = self._has_had_gradients = False
+        self._sees_model = False  # Whether it has been called outside compiled code.
+        self._at_last_check: WeightSample | None = None  # Unknown if that check had no pass.
         self._paused = self._validates_in_eval_mode = self._writes_its_weights = False
         self._layer_watch: LayerWatch | None = None
         if self._weights:
-            self._layer_watch = LayerWatch(model, observer, self.note_validation, self._drop_pass)
+            self._layer_watch = LayerWatch(
+                model, observer, self._on_layer_validation, self._on_layer_training
+            )
+            with self._never_raising():
+                self._at_last_check = WeightSample(self._trained)
         observer.subscribe_to_inputs(self)
         observer.on_close(self._drop_pass)
 
@@ -96,8 +108,9 @@ class ValidationWatch:
         if not self._paused:
             self._was_called = True
             with self._never_raising():
-                if self._layer_watch and not call.compiled:
-                    self._layer_watch.stop()
+                if not (self._sees_model or call.compiled):
+                    self._sees_model = True
+                    self._watch_layer(during_pass=self._pass is not None)
                 if not call.training:
                     return self._on_validation(call)
                 self._on_training(call)
@@ -119,6 +132,7 @@ class ValidationWatch:
         """A check has come: the calls since the last one were its validation."""
         self._observer.report_compiled_calls()
         current = self._pass
+        at_last_check, self._at_last_check = self._at_last_check, None
         if current is None and not self._was_called:
             return _NO_CALLS
         validated = current.validated if current else Validated()
@@ -127,7 +141,7 @@ class ValidationWatch:
             if self._observer.misses_calls:
                 self.fingerprint.discard_pass()
             self.fingerprint.end_pass()
-            self._find_swap(current)
+            self._find_swap(current, at_last_check)
         if self._layer_watch and self._layer_watch.compiled_call_had_other_weights():
             validated.doubt, validated.is_lost = _SWAPPED_IN_COMPILED_CODE, True
         validated.recorded = self._recorder.end_pass() if self._recorder else None
@@ -154,6 +168,7 @@ class ValidationWatch:
             self._paused = False
 
     def _on_training(self, call: ObservedCall) -> None:
+        self._has_had_gradients = True
         self.suggest_inputs(call.args, call.kwargs)
         if not call.compiled:  # Otherwise it is reported late, and may have come before the pass.
             self._sees_training = True
@@ -179,6 +194,24 @@ class ValidationWatch:
             return self._watch_writes(current, finish)
         return None
 
+    def _watch_layer(self, *, during_pass: bool) -> None:
+        """Once the model itself is called, training steps need not pay for the layer's hook."""
+        if self._layer_watch and self._sees_model:
+            self._layer_watch.switch(on=during_pass)
+
+    def _on_layer_validation(self) -> None:
+        if not self._sees_model:
+            self.note_validation()
+        elif (current := self._pass) and not self._paused:
+            with self._never_raising():
+                if current.bypassing_sample is None or current.bypassing_sample.is_touched():
+                    current.bypassing_sample = WeightSample(self._trained)
+
+    def _on_layer_training(self) -> None:
+        if not self._sees_model:
+            self._has_had_gradients = True
+            self._drop_pass()
+
     def _join_pass(self, *, eval_mode: bool) -> _Pass:
         """The pass in progress, or a new one if the mode or the weights are not its own."""
         current, earlier = self._pass, []
@@ -190,6 +223,7 @@ class ValidationWatch:
         sample = None if self._is_sharded else WeightSample(self._trained)
         current = self._pass = _Pass(eval_mode, sample, earlier)
         self.wants_training_calls = True
+        self._watch_layer(during_pass=True)
         if not self._sees_training:
             self._watch_gradients(current)
         if sample and self._weights:
@@ -232,29 +266,46 @@ class ValidationWatch:
         return on_output
 
     def _on_gradient(self) -> None:
+        self._has_had_gradients = True
         if self._pass and self._pass.has_gradients:
             self._observer.trains_in_eval_mode = True
         self._drop_pass()
 
-    def _find_swap(self, current: _Pass) -> None:
+    def _find_swap(self, current: _Pass, at_last_check: WeightSample | None) -> None:
         """If the weights are no longer those of the pass, point the check at their copy."""
         sample, validated = current.sample, current.validated
         if sample is None or self._weights is None or self._writes_its_weights:
             return
-        is_current = sample.is_current()
-        if current.earlier_samples and current.calls:
+        # A mean teacher, or a model that a gradient-free optimizer trains, has ever new weights.
+        keeps_changing = len(current.earlier_samples) > _FALSE_STARTS
+        if current.earlier_samples and current.calls and not keeps_changing:
             validated.doubt = _TWO_SETS
-        if is_current:
+        if sample.is_current():
+            self._at_last_check = sample
             return
-        if any(earlier.is_current() for earlier in current.earlier_samples):
-            validated.attributes = None
-            if self._recorder:
-                self._recorder.forget_outputs()
+        others = filter(None, [*current.earlier_samples, current.bypassing_sample])
+        if any(each.is_current() for each in others):
+            if current.calls:
+                validated.doubt = _TWO_SETS
+        elif current.calls and (keeps_changing or self._precedes_update(sample, at_last_check)):
+            validated.doubt = _UPDATED
+        else:
+            self._weights.is_swapped = True
+            validated.weights = self._weights.reader()
+            if validated.weights is None:
+                validated.doubt, validated.is_lost = _SWAPPED_UNEXPECTEDLY, True
             return
-        self._weights.is_swapped = True
-        validated.weights = self._weights.reader()
-        if validated.weights is None:
-            validated.doubt, validated.is_lost = _SWAPPED_UNEXPECTEDLY, True
+        self._at_last_check = WeightSample(self._trained)
+        validated.attributes = None
+        if self._recorder:
+            self._recorder.forget_outputs()
+
+    def _precedes_update(self, sample: WeightSample, at_last_check: WeightSample | None) -> bool:
+        """Whether nothing was swapped in for the pass, so that the change after it is training."""
+        assert self._weights
+        if self._has_had_gradients or self._weights.is_swapped:
+            return False
+        return at_last_check is None or sample.equals(at_last_check)
 
     def _drop_pass(self) -> None:
         current, self._pass = self._pass, None
@@ -262,6 +313,7 @@ class ValidationWatch:
         self.wants_training_calls = is_wanted
         if current:
             current.hooks.close()
+            self._watch_layer(during_pass=False)
             self._false_starts += 1
             self.fingerprint.discard_pass()
             if self._recorder:

@@ -28,12 +28,14 @@ class Details(TypedDict, total=False):
 
     Attributes:
         attributes: Those that had changed since the block was entered; see `stored_attributes`.
+        in_validation: The earlier values of those that were set between validation and the check.
         inputs: The outline of the validated call.
         monitor: The metric that chose them.
         mode: Its direction.
     """
 
     attributes: list[dict[str, Any]]
+    in_validation: list[dict[str, Any]]
     inputs: Any
     monitor: str
     mode: Mode

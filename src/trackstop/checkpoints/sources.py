@@ -49,16 +49,37 @@ def local_files(source: str) -> list[Path]:
     return files
 
 
-def load_best(model: nn.Module, files: Sequence[Path]) -> None:
-    """Give `model` the weights and the attributes that the files hold."""
+def load_best(model: nn.Module, files: Sequence[Path], *, as_validated: bool = False) -> list[str]:
+    """Give `model` the weights and the attributes that the files hold.
+
+    Args:
+        model: The model.
+        files: Those of the best weights.
+        as_validated: Undo what the script set between validation and the check.
+
+    Returns:
+        The names of the model's arrays that had changed in training and could not be stored.
+    """
     weights = read_weights(files)
-    stored = read_header(files[0]).get("details", {}).get("attributes", [])
-    values, _ = stored_attributes.decode(stored)
+    details = read_header(files[0]).get("details", {})
+    stored = details.get("attributes", [])
+    if as_validated:
+        stored = stored + details.get("in_validation", [])
+    values, unknown = stored_attributes.decode(stored)
     if "n_averaged" in weights and not hasattr(model, "n_averaged"):
-        values = {(name.partition(".")[2], *keys): each for (name, *keys), each in values.items()}
+        values = {_within_average(path): each for path, each in values.items()}
+        unknown = [_within_average(path) for path in unknown]
     with in_mode(model, training=True):  # Modules drop their caches.
         put_weights(model, weights)
         attributes.put(model, values)
+    if not unknown:
+        return []
+    now = attributes.Attributes(model)
+    return [attributes.describe(path) for path in unknown if attributes.is_array(now[path])]
+
+
+def _within_average(path: attributes.Path) -> attributes.Path:
+    return (path[0].partition(".")[2], *path[1:])
 
 
 def _delivered_run(checkpoint: str) -> str:

@@ -38,6 +38,8 @@ from trackstop.store.masking import mask_text
 
 _log = logging.getLogger("trackstop")
 
+_NOT_REGISTERED = "Not registered."
+
 
 class BestModel:
     """Keeps, restores and packages the model of the best check. Every rank has one."""
@@ -174,6 +176,8 @@ class BestModel:
         if self._obstacle:
             raise TrackstopError(self._obstacle)
         weights = self._checkpoints.best_weights()
+        if not registration.has_witness:  # Nothing can show whether `forward` reads them.
+            self._state.undo_changes_before_check()
         try:
             try:
                 return registration.package(weights, target)
@@ -202,6 +206,8 @@ class BestModel:
             monitor=controllers.monitor,
             mode=controllers.mode,
         )
+        if in_validation := self._state.validation_entries(rows):
+            self._details["in_validation"] = in_validation
         swapped_out = validated.weights() if validated.weights else None
         self._checkpoints.save_best(best, self._details, swapped_out)
         if validated.doubt and validated.doubt not in self._doubts:
@@ -213,7 +219,7 @@ class BestModel:
         if self._details is not None:
             return
         details = self._details = self._checkpoints.stored_details()
-        self._state.resume(details.get("attributes"))
+        self._state.resume(details.get("attributes"), details.get("in_validation", []))
         self._outline = details.get("inputs") or self._outline
         if self._registration:
             self._registration.resume(self._outline)
@@ -235,6 +241,11 @@ class BestModel:
         }
 
 
+def could_not_be_packaged(end: records.End) -> bool:
+    """Whether the run that ended so had a model to register, and packaging it failed."""
+    return end.best is not None and (end.note or "").startswith(_NOT_REGISTERED)
+
+
 def _not_registered(why: str) -> str:
     _log.warning("trackstop: the model is not registered. %s", why)
-    return f"Not registered. {why}"
+    return f"{_NOT_REGISTERED} {why}"

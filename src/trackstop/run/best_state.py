@@ -75,11 +75,16 @@ class BestState:
         self._entries = stored_attributes.encode(lasting, row_shapes)
         return self._entries
 
-    def resume(self, entries: Sequence[Entry] | None) -> None:
+    def validation_entries(self, row_shapes: Collection[Sequence[int]]) -> list[Entry]:
+        """The values that validation ran with, where the script changed them before the check."""
+        return stored_attributes.encode(self._in_validation, row_shapes)
+
+    def resume(self, entries: Sequence[Entry] | None, in_validation: Sequence[Entry]) -> None:
         """The best is an earlier process's, whose file has these entries; None if it has none."""
         if entries is None:
             return
         values, self._unknown = stored_attributes.decode(entries)
+        self._in_validation, _ = stored_attributes.decode(in_validation)
         self._at_best, self._is_reusable = self._at_entry.with_values(values), False
         self._structure = Structure(self._model)
 
@@ -108,13 +113,17 @@ class BestState:
                 ", ".join(lost[:5]),
             )
 
+    def undo_changes_before_check(self) -> None:
+        """Give attributes the values that validation ran with."""
+        put(self._model, self._in_validation)
+
     def restore_as_validated(self) -> bool:
         """Also undo what `restore` leaves to the script. Return whether that changed anything."""
         if self._at_best is None:
             return False
         before = Attributes(self._model)
         self._at_best.restore(self._model, exactly=True)
-        put(self._model, self._in_validation)
+        self.undo_changes_before_check()
         return bool(before.unlike(Attributes(self._model)))
 
     def _validated_values(

@@ -14,6 +14,7 @@ from trackstop.journal.folder import RunFolder
 from trackstop.journal.records import FORMAT, Address
 from trackstop.model.ranks import Ranks
 from trackstop.run import afterwards, ending, strictness, surroundings
+from trackstop.run.best_model import could_not_be_packaged
 from trackstop.run.conclusion import Conclusion
 from trackstop.run.listeners import Listeners
 from trackstop.run.logbook import Logbook
@@ -23,6 +24,7 @@ from trackstop.run.progress import Progress, RunState, read_progress
 from trackstop.run.recorder import Recorder
 from trackstop.run.signals import Signals
 from trackstop.run.store_options import StoreOptions
+from trackstop.run.stored_best import with_later_version
 from trackstop.run.training_options import TrainingOptions
 from trackstop.shipper.sync import sync_command
 
@@ -234,8 +236,15 @@ class Lifecycle:
         result, run = self.result, self._run
         if result is None or run is None or run.history.end is None:
             return result, None
-        refused = result.synced and run.history.end.model is not None and result.version is None
+        end = run.history.end
+        refused = result.synced and end.model is not None and result.version is None
         unregistered = self._packaging_failed or refused
+        if self.finished_before and self._training.register:
+            # It is not packaged again: without its witness, a refused model would pass.
+            unregistered = refused or could_not_be_packaged(end)
+            if unregistered and result.synced and not self._store.offline:
+                result = with_later_version(result, run.uri)
+                unregistered = result.version is None
         return result, strictness.complaint(self._store, result, unregistered=unregistered)
 
     def _read_result(self) -> None:

@@ -1,10 +1,12 @@
 """Registering best weights that are already stored, without training again."""
 
+import logging
 import os
 import shutil
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -25,6 +27,8 @@ from trackstop.run.opening import OpenRun
 from trackstop.run.recorder import Recorder
 from trackstop.run.stored_best import StoredBest, fetch
 from trackstop.shipper.client import ShipperClient
+
+_log = logging.getLogger("trackstop")
 
 
 def register_model(
@@ -82,7 +86,7 @@ def register_model(
 
 
 def _package(model: nn.Module, stored: StoredBest, register: Register, folder: Path) -> Package:
-    load_best(model, stored.files)
+    not_stored = load_best(model, stored.files, as_validated=True)
     weights = read_weights(stored.files)
     inputs, witness = unregistered.evidence_of(stored.best, weights)
     inputs = inputs or read_header(stored.files[0]).get("details", {}).get("inputs")
@@ -94,7 +98,16 @@ def _package(model: nn.Module, stored: StoredBest, register: Register, folder: P
             "These weights do not say how their model was called: pass "
             "ts.Register(name, example=batch) with inputs that forward accepts."
         )
-    return package_model(model, weights, register, folder, inputs=inputs, witness=witness)
+    package = package_model(model, weights, register, folder, inputs=inputs, witness=witness)
+    if witness or not not_stored:
+        return package
+    doubt = (
+        f"{', '.join(not_stored[:5])} changed in training and could not be stored, so the "
+        "version has the value of the model that was passed. If forward reads it, set it as it "
+        "was at the best check and register again; in later runs, keep it in a buffer."
+    )
+    _log.warning("trackstop: %s", doubt)
+    return replace(package, limits=(*package.limits, doubt))
 
 
 def _deliver(

@@ -55,6 +55,11 @@ class Registration:
         if register.example is not None:
             self._example = from_example(served_module(model).forward, register.example)
 
+    @property
+    def has_witness(self) -> bool:
+        """Whether the best check has left one in this process."""
+        return self._witness is not None
+
     def resume(self, outline: CallOutline | None) -> None:
         """Take the call of an earlier process's best."""
         self._outline = outline or self._outline

@@ -6,7 +6,8 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import dataclass, field
+import tempfile
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from trackstop.checkpoints.files import Checkpoint, read_header
 from trackstop.checkpoints.sources import Store, local_files
 from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
+from trackstop.events import Result
 from trackstop.journal import records
 from trackstop.journal.folder import RunFolder
 from trackstop.run import provenance
@@ -95,6 +97,22 @@ def fetch(source: str, tracking_uri: Store, scratch: Path, timeout: float) -> St
     return StoredBest(
         Checkpoint("best", 0, Path(run["path"])).files(), uri, start, tags, run["ended"]
     )
+
+
+def with_later_version(result: Result, uri: str) -> Result:
+    """`result` with the version that `register_model` has given its run since, if any."""
+    if result.run_id is None:
+        return result
+    try:
+        with tempfile.TemporaryDirectory(prefix="trackstop-") as scratch:
+            tags = _download(result.run_id, uri, Path(scratch))["tags"]
+    except TrackstopError:
+        return result
+    if names.MODEL_VERSION not in tags:
+        return result
+    version = int(tags[names.MODEL_VERSION])
+    model_uri = f"models:/{tags[names.MODEL_NAME]}/{version}"
+    return replace(result, version=version, model_uri=model_uri, note=None)
 
 
 def _delivered(folder: RunFolder, tracking_uri: Store, timeout: float) -> tuple[str, Store]:

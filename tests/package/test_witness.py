@@ -209,6 +209,90 @@ def test_a_call_before_unseen_training_is_not_taken_for_validation(offline):
     assert_answers(model, trained)
 
 
+def nudge(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1)
+
+
+def assert_kept(run, model, expected):
+    assert_answers(model, expected)
+    np.testing.assert_allclose(predict(run, X.numpy()), expected, atol=1e-6)
+
+
+def test_validation_through_forward_outweighs_an_earlier_call_on_other_weights(offline):
+    with ts.track(model := Quirky(), register="m", **offline) as run:
+        model(X).sum().backward()
+        with torch.no_grad():
+            model.eval()(X)
+            nudge(model)
+            seen = model.forward(X)
+        run.check(val_loss=1)
+    assert_kept(run, model, seen)
+
+
+@pytest.mark.parametrize("best", [0, 1, 2])
+def test_an_update_without_gradients_is_not_taken_for_a_swap(offline, caplog, best):
+    model, scored = Quirky().eval(), Quirky().eval()
+    with ts.track(model, register="m", **offline) as run, torch.no_grad():
+        for epoch in run.epochs(3):
+            if epoch != 1:
+                model(X)  # Such as a sample to look at.
+            nudge(scored)
+            model.load_state_dict(scored.state_dict())
+            if run.check(val_loss=abs(epoch - best)).is_best:
+                seen = scored(X)
+    assert "call run.check before changing the weights" in caplog.text
+    assert_kept(run, model, seen)
+
+
+def test_the_last_candidate_of_a_gradient_free_search_is_not_kept(offline):
+    with ts.track(model := Quirky().eval(), register="m", **offline) as run, torch.no_grad():
+        for _ in range(5):
+            with quirks.halved(model, "copy"):
+                model(X)
+            nudge(model)
+        run.check(val_loss=1)
+        updated = model(X)
+    assert_kept(run, model, updated)
+
+
+def test_a_mean_teacher_is_not_warned_about(offline, caplog):
+    with ts.track(teacher := Quirky().eval(), **offline) as run, torch.no_grad():
+        for _ in range(5):
+            teacher(X)
+            nudge(teacher)
+        seen = teacher(X)
+        run.check(val_loss=1)
+    assert not caplog.text
+    assert_answers(teacher, seen)
+
+
+def test_a_call_before_unseen_training_is_served_if_there_is_no_other(offline):
+    with ts.track(model := Quirky().eval(), register="m", **offline) as run:
+        model(X)
+        model.forward(X).sum().backward()
+        sgd(model).step()
+        seen = model.forward(X).detach()
+        run.check(val_loss=1)
+    assert_kept(run, model, seen)
+
+
+def test_an_attribute_that_was_set_before_the_check_is_served_as_validated_after_a_resume(offline):
+    def attempt(losses):
+        with ts.track(model := Quirky().eval(), register="m", resume="key", **offline) as run:
+            for epoch in run.epochs(3):
+                seen.append(model(X).detach())
+                model.temperature /= 2
+                run.check(val_loss=losses[epoch])
+        return run, model
+
+    seen = []
+    with pytest.raises(IndexError):
+        attempt([1, 2])
+    assert_kept(*attempt([1, 2, 3]), seen[0])
+
+
 def test_an_attribute_that_is_set_between_validation_and_check_is_served_as_validated(offline):
     with ts.track(model := Quirky().eval(), register="m", **offline) as run:
         seen = model(X).detach()

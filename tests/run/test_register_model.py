@@ -1,6 +1,7 @@
 """Stored best weights become a version of their own run, which is otherwise left as it was."""
 
 import shutil
+from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from support.quirks import Quirky, X, train
 
 import trackstop as ts
+from trackstop.checkpoints.sources import load_best
 from trackstop.store import names
 
 GAIN = [1.0]
@@ -57,16 +59,23 @@ def test_a_run_without_register_gains_a_version_that_can_be_promoted(client, nam
 
 def test_a_refused_model_is_held_to_its_witness_and_registers_once_mended(client, name):
     model = ReadsGlobal()
+    options = {"experiment": name, "register": name, "resume": name, "progress": False}
     with (
         pytest.raises(ts.TrackstopError, match="differs by up to"),
-        ts.track(model, experiment=name, register=name, progress=False) as run,
+        ts.track(model, **options) as run,
     ):
         seen = train(run, model, torch.optim.SGD(model.parameters(), 0.02), best=1)
         GAIN[0] = 2.0
     with pytest.raises(ts.TrackstopError, match="differs by up to"):
         ts.register_model(model, run.result, name)
+    with pytest.raises(ts.TrackstopError, match="differs by up to"), ts.track(model, **options):
+        pass  # A retried job must not succeed without a model.
     GAIN[0] = 1.0
-    assert_serves(ts.register_model(model, run.result, name), seen)
+    assert_serves(result := ts.register_model(model, run.result, name), seen)
+    assert names.NOT_REGISTERED not in client.get_run(result.run_id).data.tags
+    with ts.track(model, **options) as rerun:
+        pass
+    assert (rerun.result.model_uri, rerun.result.note) == (result.model_uri, None)
 
 
 def test_an_offline_run_is_delivered_first_and_a_copied_file_gets_a_run(
@@ -79,3 +88,15 @@ def test_an_offline_run_is_delivered_first_and_a_copied_file_gets_a_run(
     second = ts.register_model(Quirky(), copied, name)
     assert (second.version, second.best_value) == (2, 0) and second.run_id != result.run_id
     assert_serves(second, seen)
+
+
+def test_attributes_load_as_validated_and_those_that_were_not_stored_are_named(offline):
+    with ts.track(model := Quirky().eval(), **offline) as run:
+        model.bank, model.temperature = np.zeros(2**17), 2.0
+        model(X)
+        model.temperature = 0.5
+        run.check(val_loss=1)
+    fresh = Quirky()
+    fresh.bank = np.ones(2**17)
+    assert load_best(fresh, [Path(run.result.checkpoint)], as_validated=True) == ["bank"]
+    assert fresh.temperature == 2.0

@@ -1,5 +1,6 @@
 """A code bundle holds what `forward` needs and nothing else, and works away from its source."""
 
+import collections
 import importlib
 import sys
 import textwrap
@@ -248,6 +249,37 @@ def test_the_list_of_attributes_that_python_3_13_adds_keeps_none_of_them(folder)
     model.activation, model.patients = "relu", ["PRIVATE"]
     pack(model, folder, torch.randn(4, 8), register=CODE)
     assert b"PRIVATE" not in contents(folder)
+
+
+def test_secrets_and_rows_are_left_out_of_any_container_that_forward_reads(folder):
+    class Configured(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.settings["scale"] * self.library.data["scale"]
+
+    model = Configured(8, 3)
+    model.settings = collections.OrderedDict(
+        scale=2.0,
+        password="s3cr3t-ordered",
+        sources={"all": [{"password": "s3cr3t-listed"}, ["--token", "s3cr3t-flag"]]},
+        train_texts=["a private row"],
+    )
+    wrapped = collections.UserString("s3cr3t-wrapped")
+    model.library = collections.UserDict(scale=3.0, password="s3cr3t-held", api_key=wrapped)
+    model.settings["scales"] = {"classes": ("secret", "confidential")}
+    pack(model, folder, torch.randn(4, 8), register=CODE)
+    assert b"confidential" in contents(folder)
+    assert b"s3cr3t" not in contents(folder) and b"private row" not in contents(folder)
+    assert model.settings["password"] == "s3cr3t-ordered" and "api_key" in model.library
+
+
+def test_an_entry_whose_key_is_computed_is_kept(folder):
+    class Computing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.settings["scale"] + self.settings[f"shift{x.ndim}"]
+
+    model = Computing(8, 3)
+    model.settings = {"scale": 2.0, "shift2": torch.ones(3)}
+    assert pack(model, folder, torch.randn(4, 8), register=CODE).format == "code"
 
 
 def test_a_secret_that_forward_could_read_is_masked(folder):

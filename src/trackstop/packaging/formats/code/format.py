@@ -34,52 +34,76 @@ class CodeFormat:
 
     def write(self, probed: ProbedModel, folder: Path, register: Register) -> None:
         """Pickle the model with what `forward` can reach, and pin the libraries that it uses."""
-        # Imported here, because most models never need cloudpickle.
-        from trackstop.packaging.formats.code.pickler import save_model
-        from trackstop.packaging.formats.code.reachability import Reachability
-
         manifest.start_package(folder, probed, register)
         _copy_code_paths(register, folder / "code")
         _forget_batches(probed.model, probed.call)
-        own_code = OwnCode(register.requirements)
-        reachable = Reachability(probed.model, own_code)
-        _require_importable(reachable.imports, own_code, folder / "code", register)
-        if summarised := reachable.summarised_arrays():
-            name = summarised[0]
-            raise TrackstopError(
-                f"The model needs a bundle of its code, which would store all rows of {name!r}, "
-                "although forward uses only a statistic of them. Compute that once, as in "
-                f"self.register_buffer('mean', {name}.mean(0), persistent=False), "
-                "and read the buffer."
-            )
-        try:
-            libraries = save_model(probed.model, folder / "data" / "model.pth", reachable, own_code)
-        except OSError:
-            raise
-        except Exception as error:  # Pickling runs the code of every object that it meets.
-            raise FormatError(f"pickling it failed ({runner.describe_error(error)})") from error
-        (folder / "data" / "pickle_module_info.txt").write_text("pickle")  # For mlflow.pytorch.
-        libraries |= {name for name in reachable.imports if not own_code.includes(name)}
-        requirements = pins(libraries, register.requirements)
-        manifest.write_manifest(
-            folder, probed, format="code", call=probed.call, requirements=requirements
-        )
+        _write_bundle(probed, folder, register, drops_unread=True)
 
     def verify(self, probed: ProbedModel, folder: Path, register: Register) -> None:
         """Run the bundle on every probe in a new process."""
-        probes = _repeat_probes(probed)
-        own_code = OwnCode(register.requirements)
-        own_modules = {top_level(name) for name in list(sys.modules) if own_code.includes(name)}
-        job = runner.Job(
-            inputs=[probe.inputs for probe in probes], hidden_modules=[*own_modules, "trackstop"]
+        try:
+            _verify(probed, folder, register)
+        except FormatError:  # It may compute the key of an entry that was left out of a dict.
+            bundle = folder / "data" / "model.pth"
+            size = bundle.stat().st_size
+            _write_bundle(probed, folder, register, drops_unread=False)
+            if bundle.stat().st_size == size:
+                raise
+            _verify(probed, folder, register)
+
+
+def _write_bundle(
+    probed: ProbedModel, folder: Path, register: Register, *, drops_unread: bool
+) -> None:
+    # Imported here, because most models never need cloudpickle.
+    from trackstop.packaging.formats.code.pickler import save_model
+    from trackstop.packaging.formats.code.reachability import Reachability
+
+    own_code = OwnCode(register.requirements)
+    reachable = Reachability(probed.model, own_code)
+    _require_importable(reachable.imports, own_code, folder / "code", register)
+    if summarised := reachable.summarised_arrays():
+        name = summarised[0]
+        raise TrackstopError(
+            f"The model needs a bundle of its code, which would store all rows of {name!r}, "
+            "although forward uses only a statistic of them. Compute that once, as in "
+            f"self.register_buffer('mean', {name}.mean(0), persistent=False), "
+            "and read the buffer."
         )
-        results = _run_in_new_process(folder, job)
-        for cache in list(folder.rglob("__pycache__")):
-            shutil.rmtree(cache)
-        subject = "the bundle, away from your source and any GPU,"
-        for result, probe in zip(results, probes, strict=True):
-            if mismatch := describe_mismatch(subject, result, probe):
-                raise FormatError(mismatch)
+    try:
+        libraries = save_model(
+            probed.model,
+            folder / "data" / "model.pth",
+            reachable,
+            own_code,
+            drops_unread=drops_unread,
+        )
+    except OSError:
+        raise
+    except Exception as error:  # Pickling runs the code of every object that it meets.
+        raise FormatError(f"pickling it failed ({runner.describe_error(error)})") from error
+    (folder / "data" / "pickle_module_info.txt").write_text("pickle")  # For mlflow.pytorch.
+    libraries |= {name for name in reachable.imports if not own_code.includes(name)}
+    requirements = pins(libraries, register.requirements)
+    manifest.write_manifest(
+        folder, probed, format="code", call=probed.call, requirements=requirements
+    )
+
+
+def _verify(probed: ProbedModel, folder: Path, register: Register) -> None:
+    probes = _repeat_probes(probed)
+    own_code = OwnCode(register.requirements)
+    own_modules = {top_level(name) for name in list(sys.modules) if own_code.includes(name)}
+    job = runner.Job(
+        inputs=[probe.inputs for probe in probes], hidden_modules=[*own_modules, "trackstop"]
+    )
+    results = _run_in_new_process(folder, job)
+    for cache in list(folder.rglob("__pycache__")):
+        shutil.rmtree(cache)
+    subject = "the bundle, away from your source and any GPU,"
+    for result, probe in zip(results, probes, strict=True):
+        if mismatch := describe_mismatch(subject, result, probe):
+            raise FormatError(mismatch)
 
 
 def _copy_code_paths(register: Register, code_folder: Path) -> None:

@@ -22,13 +22,12 @@ from trackstop.compat.torch import uncompiled
 from trackstop.compat.transformers import output_registration
 from trackstop.packaging.closures import closure_values, closure_with
 from trackstop.packaging.formats.code.bytecode import used_names
+from trackstop.packaging.formats.code.private_values import PrivateValues
 from trackstop.packaging.formats.code.reachability import Reachability, is_attribute_dict
 from trackstop.packaging.replica import TRAINING_OBJECTS, on_cpu
 from trackstop.packaging.requirements import OwnCode
-from trackstop.store.masking import MASK, is_secret, mask_text
 
 _PROTOCOL = 4
-_SHORTEST_SECRET = 8
 _DEFAULT_REDUCERS = {
     object.__reduce_ex__,
     object.__reduce__,
@@ -39,15 +38,16 @@ _BULKY_TYPES = (*TRAINING_OBJECTS, FunctionType, MethodType)  # A function bring
 
 
 def save_model(
-    model: nn.Module, path: Path, reachable: Reachability, own_code: OwnCode
+    model: nn.Module, path: Path, reachable: Reachability, own_code: OwnCode, *, drops_unread: bool
 ) -> set[str]:
     """Write `model` for `torch.load`, and return the library modules that it refers to."""
     libraries = {"cloudpickle"}
+    private = PrivateValues(reachable, drops_unread=drops_unread)
 
     # torch.save takes a module, and subclasses its Pickler.
     class Pickler(_ModelPickler):
         def __init__(self, file: BinaryIO, protocol: int) -> None:
-            super().__init__(file, protocol, reachable, own_code, libraries)
+            super().__init__(file, protocol, reachable, private, own_code, libraries)
 
     pickle_module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
     torch.save(model, path, pickle_module=pickle_module, pickle_protocol=_PROTOCOL)
@@ -62,11 +62,13 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         file: BinaryIO,
         protocol: int,
         reachable: Reachability,
+        private: PrivateValues,
         own_code: OwnCode,
         libraries: set[str],
     ) -> None:
         super().__init__(file, protocol)
         self._reachable = reachable
+        self._private = private
         self._own_code = own_code
         self._libraries = libraries
 
@@ -101,31 +103,12 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The attributes in `namespace` that are to be stored."""
         is_users = self._reachable.is_users(owner)
         return {
-            name: self._without_secrets(value, name)
+            name: self._private.removed_from(value, name, is_users=is_users)
             for name, value in namespace.items()
             if not isinstance(name, str)
             or self._reachable.needs(owner, name)
             or _is_kept_unread(value, is_users)
         }
-
-    def _without_secrets(self, value: object, name: object) -> object:
-        """`value` with its secrets masked, and left out of a dict if no reached code asks."""
-        if type(value) is str and isinstance(name, str) and not name.startswith("__"):
-            # A short value that forward reads under such a name is a setting: `token = "cls"`.
-            is_named_so = len(value) >= _SHORTEST_SECRET and is_secret(name, value)
-            masked = MASK if is_named_so else mask_text(value)
-            return value if masked == value else masked
-        if type(value) is not dict:
-            return value
-        kept = {
-            key: self._without_secrets(item, key)
-            for key, item in value.items()
-            if not (isinstance(key, str) and isinstance(item, str) and is_secret(key, item))
-            or self._reachable.needs(dict, key)
-        }
-        # An unchanged dict stays the very object, which other code may share and write to.
-        changed = len(kept) < len(value) or any(kept[key] is not value[key] for key in kept)
-        return kept if changed else value
 
     def _reduce_module(self, module: ModuleType) -> Reduction:
         if not self._bundles(module.__name__):
@@ -162,7 +145,7 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if name in only_measured:
                 stored[name] = _zeros_like(value)
             else:
-                stored[name] = self._without_secrets(on_cpu(value), name)
+                stored[name] = self._private.removed_from(on_cpu(value), name, is_users=True)
         return stored
 
     def _reduce_class(self, cls: type) -> Reduction | None:
@@ -193,7 +176,18 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return make, (cls,), state
         if self._reachable.is_users(cls) and _is_just_attributes(cls):
             return make, (cls,), self._needed(cls, vars(value))
-        return None
+        return self._reduce_without_secrets(value)
+
+    def _reduce_without_secrets(self, value: Any) -> Reduction | None:
+        """For an object that is stored whole, such as a library's configuration."""
+        masked = self._private.masked
+        attributes = getattr(value, "__dict__", {})
+        entries = dict(value) if isinstance(value, dict) else {}
+        if masked(attributes) is attributes and masked(entries) is entries:
+            return None
+        make, args, state, items, pairs = (*value.__reduce_ex__(_PROTOCOL), None, None, None)[:5]
+        state = masked(state) if isinstance(state, dict) else state
+        return make, args, state, items, iter(masked(dict(pairs)).items()) if pairs else None
 
 
 class _CallAtLoad:

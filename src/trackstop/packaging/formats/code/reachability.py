@@ -100,6 +100,10 @@ class Reachability:
             return True
         return name in self._library_names and name in self._names_of_library_bases(owner)
 
+    def has_text(self, text: str) -> bool:
+        """Whether reached code can get hold of this string, and so use it as a key."""
+        return text in self._texts
+
     def summarised_arrays(self) -> list[str]:
         """The names of the arrays of many rows, of which reached code only takes statistics."""
         only_summarised = self._summarised - self._used_whole

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,11 @@ from trackstop.journal.records import Address, Start
 def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
     """Where run folders live."""
     return Path(directory or "mlruns/trackstop").expanduser().absolute()
+
+
+def new_folder_name(token: str) -> str:
+    """A name for a run's folder that sorts by time, and is made unique by a random `token`."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{token[:12]}"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from trackstop.errors import TrackstopError, require, require_number
 from trackstop.events import Result
 from trackstop.journal import records
 from trackstop.journal.checksum import file_record, names_in
-from trackstop.journal.folder import RunFolder, resolve_directory
+from trackstop.journal.folder import RunFolder, new_folder_name, resolve_directory
 from trackstop.journal.history import History
 from trackstop.packaging.options import Register
 from trackstop.packaging.package import Package, package_model, require_packageable
@@ -75,8 +75,7 @@ def register_model(
     with tempfile.TemporaryDirectory(prefix="trackstop-") as scratch:
         stored = fetch(*locate(source, tracking_uri), Path(scratch), timeout)
         package = _package(model, stored, register, Path(scratch, "model"))
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{records.new_token()[:12]}"
-        folder = RunFolder(resolve_directory(directory) / name)
+        folder = RunFolder(resolve_directory(directory) / new_folder_name(records.new_token()))
         to_register = records.ModelToRegister(register.name, package.format, package.served_call)
         end = stored.end(to_register, package.remarks())
         result = _deliver(folder, stored, Path(scratch, "model"), end, timeout)

@@ -4,13 +4,12 @@ import hashlib
 import json
 import os
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from trackstop.errors import require, require_choice, require_number, require_text
-from trackstop.journal.folder import RunFolder, resolve_directory
+from trackstop.journal.folder import RunFolder, new_folder_name, resolve_directory
 from trackstop.journal.records import Start
 from trackstop.run.params import flatten
 from trackstop.store import names
@@ -70,5 +69,5 @@ class StoreOptions:
             readable = re.sub(r"[^A-Za-z0-9]+", "-", self.resume)[:40]
             name = f"key-{readable}-{digest}"
         elif name is None:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{start.token[:12]}"
+            name = new_folder_name(start.token)
         return RunFolder(resolve_directory(self.directory) / Path(name).name)

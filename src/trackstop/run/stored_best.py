@@ -2,7 +2,6 @@
 
 import html
 import json
-import os
 import re
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from trackstop.shipper.sync import sync
 from trackstop.store import names
 from trackstop.store.masking import mask_text
 from trackstop.store.uris import redact, resolve_uri, with_credentials
+from trackstop.system.imports import environment_with_import_paths
 
 _AMONG_ARTIFACTS = re.compile(r"/([0-9a-f]{32})/artifacts/checkpoint/[^/]+$")
 
@@ -144,11 +144,10 @@ def _without_run(files: list[Path], uri: str) -> StoredBest:
 def _download(source: str, uri: str, scratch: Path) -> dict[str, Any]:
     """In a process of its own, since this one never imports MLflow."""
     answer = scratch / "run.json"
-    import_paths = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     process = subprocess.run(
         [sys.executable, "-P", "-m", "trackstop.checkpoints.download", answer],
         input=json.dumps({"source": source, "uri": uri}).encode(),  # It may hold a password.
-        env={**os.environ, "PYTHONPATH": import_paths},
+        env=environment_with_import_paths(),
         capture_output=True,
         check=False,
     )

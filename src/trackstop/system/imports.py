@@ -1,11 +1,18 @@
-"""Acting on a library as soon as the script imports it."""
+"""The script's imports: acting on one as it happens, and passing their paths to a child."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+
+
+def environment_with_import_paths() -> dict[str, str]:
+    """The environment in which a new Python imports what this one does."""
+    import_paths = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return {**os.environ, "PYTHONPATH": import_paths}
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Writing the bundle, and checking it in a process that cannot import the user's code."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from trackstop.packaging.options import Register
 from trackstop.packaging.outline import made_up
 from trackstop.packaging.requirements import OwnCode, pins, top_level
 from trackstop.packaging.sizes import ProbedModel
+from trackstop.system.imports import environment_with_import_paths
 
 
 class CodeFormat:
@@ -178,11 +178,10 @@ def _run_in_new_process(folder: Path, job: runner.Job) -> list[runner.Outcome]:
         job_file, result_file = Path(scratch, "job"), Path(scratch, "result")
         torch.save(job, job_file)
         script = [sys.executable, "-P", runner.__file__]
-        import_paths = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         process = subprocess.run(
             [*script, folder.absolute(), manifest.loader_name(), job_file, result_file],
             cwd=scratch,
-            env={**os.environ, "PYTHONPATH": import_paths, "CUDA_VISIBLE_DEVICES": ""},
+            env=environment_with_import_paths() | {"CUDA_VISIBLE_DEVICES": ""},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             check=False,

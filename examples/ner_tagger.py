@@ -6,8 +6,10 @@ The file has one token a line with its tag in the last column, and a blank line 
 sentence. Tags may be IO, IOB1, IOB2, BIOES or BILOU. A tenth of the documents chooses the epoch,
 and another tenth, which chooses nothing, gives the test score.
 
-The registered model takes a batch of `encode(words)`, and scores the tags in the order of the
-run's `tag_names` param.
+The registered model takes sentences as lists of words, and returns their IOB2 tags:
+
+    mlflow models serve -m models:/ner-tagger/1
+    curl localhost:5000/invocations --json '{"inputs": [["Ann", "left", "Oslo"], ["Hello"]]}'
 """
 
 import argparse
@@ -87,17 +89,23 @@ def word_key(word):
 
 def encode(words):
     """One row for each word: its key, then its first bytes. It needs no vocabulary file."""
-    spelt = (word.encode()[:WORD_BYTES].ljust(WORD_BYTES, b"\0") for word in words)
-    return torch.tensor([[word_key(w), *s] for w, s in zip(words, spelt, strict=True)])
+    spelt = ((word.encode() or b" ")[:WORD_BYTES].ljust(WORD_BYTES, b"\0") for word in words)
+    rows = [[word_key(word), *letters] for word, letters in zip(words, spelt, strict=True)]
+    return torch.tensor(rows, dtype=torch.long).view(-1, 1 + WORD_BYTES)
+
+
+def encode_batch(sentences):
+    """Lists of words as one padded tensor."""
+    return pad_sequence([encode(words) for words in sentences], batch_first=True)
 
 
 def batches(sentences, tag_names, size=16):
     """Padded pairs of encoded words and tag numbers."""
     for start in range(0, len(sentences), size):
         batch = sentences[start : start + size]
-        x = [encode(words) for words, _ in batch]
+        x = encode_batch([words for words, _ in batch])
         y = [torch.tensor([tag_names.index(tag) for tag in tags]) for _, tags in batch]
-        yield pad_sequence(x, True), pad_sequence(y, True, PADDING)
+        yield x, pad_sequence(y, True, PADDING)
 
 
 class Tagger(nn.Module):
@@ -126,17 +134,23 @@ class Tagger(nn.Module):
         features = self.dropout(torch.cat([words, spelling.unflatten(0, keys.shape)], 2))
         lengths = letters.any(2).sum(1).clamp(min=1).cpu()
         states, _ = self.lstm(pack_padded_sequence(features, lengths, True, enforce_sorted=False))
-        return self.head(self.dropout(pad_packed_sequence(states, True, 0, x.shape[1])[0]))
+        scores = self.head(self.dropout(pad_packed_sequence(states, True, 0, x.shape[1])[0]))
+        return scores * letters.any(2, keepdim=True)  # Zero for padding.
+
+    def tags(self, scores):
+        """The best tag of each word, without the padding."""
+        best = (sentence[sentence.any(1)].argmax(1).tolist() for sentence in scores)
+        return [[self.tag_names[tag] for tag in sentence] for sentence in best]
 
 
 @torch.no_grad()
 def entity_f1(model, sentences):
     """Micro F1 over entities: both the span and the type must be right."""
     model.eval()
-    rows = [row for x, _ in batches(sentences, model.tag_names) for row in model(x).argmax(2)]
+    rows = [row for x, _ in batches(sentences, model.tag_names) for row in model.tags(model(x))]
     hits = total = 0
     for row, (_, tags) in zip(rows, sentences, strict=True):
-        predicted = set(entities([model.tag_names[tag] for tag in row[: len(tags)].tolist()]))
+        predicted = set(entities(row))
         actual = set(entities(tags))
         hits, total = hits + len(predicted & actual), total + len(predicted) + len(actual)
     return 2 * hits / max(total, 1)
@@ -149,19 +163,26 @@ def train(training, validation, test, args):
     tag_names = sorted({tag for _, tags in training + validation + test for tag in tags})
     model = Tagger(training, tag_names, args.hidden)
     optimizer = torch.optim.Adam(model.parameters(), args.lr)
-    with ts.track(
-        model,
-        optimizer,
-        experiment=args.name,
-        params={**vars(args), "path": args.path.name, "tag_names": " ".join(tag_names)},
-        dataset=f"{args.path.name}, split {args.seed}",
-        monitor="val_f1",
-        mode="max",
-        ties="improve",  # F1 can stay at exactly 0 for the first epochs.
-        stop=ts.EarlyStopping(patience=3),
-        decay=ts.ExponentialDecay(0.9),
-        register=args.name,
-    ) as run:
+    with (
+        ts.track(
+            model,
+            optimizer,
+            experiment=args.name,
+            params={**vars(args), "path": args.path.name, "tag_names": " ".join(tag_names)},
+            dataset=f"{args.path.name}, split {args.seed}",
+            monitor="val_f1",
+            mode="max",
+            ties="improve",  # F1 can stay at exactly 0 for the first epochs.
+            stop=ts.EarlyStopping(patience=3),
+            decay=ts.ExponentialDecay(0.9),
+            register=ts.Register(
+                args.name,
+                example=[words for words, _ in validation[:3]],
+                preprocess=encode_batch,
+                postprocess=model.tags,
+            ),
+        ) as run
+    ):
         for _ in run.epochs(args.epochs):
             model.train()
             for x, y in batches(shuffler.sample(training, len(training)), tag_names):

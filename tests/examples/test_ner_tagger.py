@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.packing import post
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "ner_tagger.py"
 ner = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
@@ -72,7 +73,7 @@ def test_padding_does_not_change_a_sentences_scores():
 
 
 def test_the_script_learns_and_registers_a_model_that_tags_new_text(tmp_path, client, name):
-    import mlflow.pytorch
+    import mlflow
 
     rng = random.Random(0)
     people = ["Ann I-PER\nLee I-PER", "Bob I-PER"]
@@ -88,7 +89,11 @@ def test_the_script_learns_and_registers_a_model_that_tags_new_text(tmp_path, cl
     rates = [point.value for point in client.get_metric_history(version.run_id, "lr")]
     assert rates == pytest.approx([0.02 * 0.9**epoch for epoch in range(8)])
     assert client.get_run(version.run_id).data.metrics["test_f1"] == 1
-    model = mlflow.pytorch.load_model(client.get_model_version_download_uri(name, "1"))
-    best = model(ner.encode(["Bob", "left", "New", "York"])[None])[0].argmax(1)
-    tag_names = client.get_run(version.run_id).data.params["tag_names"].split()
-    assert [tag_names[tag] for tag in best] == ["B-PER", "O", "B-LOC", "I-LOC"]
+    model = mlflow.pyfunc.load_model(client.get_model_version_download_uri(name, "1"))
+    request = [["Bob", "left", "New", "York"], [], ["Ann", "Lee", "left", "Oslo"], ["Bob", "left"]]
+    assert post(model, {"inputs": request}) == [
+        ["B-PER", "O", "B-LOC", "I-LOC"],
+        [],
+        ["B-PER", "I-PER", "O", "B-LOC"],
+        ["B-PER", "O"],
+    ]

@@ -92,6 +92,6 @@ def test_a_few_rows_are_stored_on_request(folder):
 
 def test_a_folder_from_a_newer_release_asks_for_an_upgrade(folder):
     (folder / "data").mkdir(parents=True)
-    (folder / "data" / "manifest.json").write_text(json.dumps({"version": 2}))
+    (folder / "data" / "manifest.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(TrackstopError, match="Upgrade"):
         complete(folder)

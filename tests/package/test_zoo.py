@@ -40,10 +40,7 @@ pickle.dump(answers, open(out, "wb"))
 
 
 def outputs_of(model, args, kwargs):
-    return dict(loader.named(loader.call(lambda: model(*args, **kwargs), NO_ARGUMENTS, {})))
-
-
-NO_ARGUMENTS = {"tuple": [{"tuple": []}, {"dict": []}]}
+    return dict(loader.named(loader.plain(model(*args, **kwargs))))
 
 
 def train(kind, uri):

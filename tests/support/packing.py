@@ -1,5 +1,7 @@
 """Packaging a model the way a run does, and looking into the result."""
 
+import json
+
 import torch
 
 from trackstop.model.observer import CallObserver
@@ -57,6 +59,27 @@ def pack(model, folder, *args, register=None, **kwargs):
 
 def served(folder):
     return loader.Model(folder / "data")
+
+
+def as_pyfunc(folder):
+    """Complete the folder as the shipper does, and load it."""
+    import mlflow
+
+    from trackstop.shipper.worker.mlmodel import write_mlmodel
+
+    write_mlmodel(folder, folder, model_id="m-1", run_id="r-1")
+    return mlflow.pyfunc.load_model(str(folder))
+
+
+def post(pyfunc, body):
+    """The predictions of MLflow's scoring server for a JSON value, or for the text of a CSV."""
+    from mlflow.pyfunc.scoring_server import invocations
+
+    kind, data = (
+        ("text/csv", body) if isinstance(body, str) else ("application/json", json.dumps(body))
+    )
+    reply = invocations(data, kind, pyfunc, pyfunc.metadata.get_input_schema())
+    return json.loads(reply.response)["predictions"]
 
 
 def signature(folder, part="inputs"):

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from trackstop.compat.fallback import warn_missing
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
     from sqlalchemy import Engine
 
 _FLUENT = "mlflow.tracking.fluent"
@@ -120,22 +119,37 @@ def active_experiment_id() -> str | None:
     return getattr(fluent, "_active_experiment_id", os.environ.get("MLFLOW_EXPERIMENT_ID") or None)
 
 
-def save_input_example(
-    model: ModelMetadata,
-    example: "NDArray[Any] | Mapping[str, NDArray[Any]]",
-    folder: str | os.PathLike[str],
-) -> None:
-    """Write `example` into a model's folder as `save_model` does, and name it in `model`."""
-    models = importlib.import_module("mlflow.models")
-    request = models.convert_input_example_to_serving_input(example)
-    inputs = json.loads(request)["inputs"]
+def save_input_example(model: ModelMetadata, example: Any, folder: str | os.PathLike[str]) -> None:
+    """Write `example` into a model's folder as `save_model` does, and name it in `model`.
+
+    It is an array, a dict of arrays, a DataFrame or plain data.
+    """
+    values = example.values() if isinstance(example, Mapping) else [example]
+    if hasattr(example, "columns"):
+        request = json.dumps({"dataframe_split": example.to_dict("split", index=False)})
+        kind = {"type": "dataframe", "pandas_orient": "split"}
+    elif all(hasattr(each, "__array__") for each in values):
+        models = importlib.import_module("mlflow.models")
+        request, kind = models.convert_input_example_to_serving_input(example), {"type": "ndarray"}
+    else:
+        request, kind = json.dumps({"inputs": example}), {"type": "json_object"}
+    [inputs] = json.loads(request).values()
     Path(folder, _SERVING_FILE).write_text(request, encoding="utf-8")
     Path(folder, _EXAMPLE_FILE).write_text(json.dumps(inputs), encoding="utf-8")
     model.saved_input_example_info = {
         "artifact_path": _EXAMPLE_FILE,
         "serving_input_path": _SERVING_FILE,
-        "type": "ndarray",
+        **kind,
     }
+
+
+def pass_requests_unchanged(signature: object) -> None:
+    """Mark a signature as MLflow does one from a type hint, whose input it leaves as it is."""
+    if not hasattr(signature, "_is_signature_from_type_hint"):
+        consequence = "a model that takes nested lists or a dict refuses its requests"
+        warn_missing("MLflow", "ModelSignature._is_signature_from_type_hint", consequence)
+        return
+    signature._is_signature_from_type_hint = True
 
 
 def artifact_uploader(location: str, uri: str) -> Callable[[str, str | None], None] | None:

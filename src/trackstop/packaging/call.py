@@ -7,8 +7,11 @@ A template is plain data, ``{kind: content}``, which `loader.fill` turns back in
   Python numbers.
 - ``list``, ``tuple``: a list of templates.
 - ``dict``, ``fields``: a list of ``[key, template]``, passed as a dict or a named tuple.
+- ``object``: a function that builds any other argument around the inputs. It is never stored, and
+  only a model with `preprocess` may have one.
 """
 
+import copy
 import dataclasses
 import inspect
 import keyword
@@ -19,10 +22,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from trackstop.packaging import loader
 from trackstop.packaging.loader import Tensors
-from trackstop.packaging.options import Example
+from trackstop.packaging.raw.serving import as_arguments
 
 Template = dict[str, Any]
 Place = tuple[Any, ...]
@@ -65,7 +69,17 @@ class Call:
     def make(self, model: Callable[..., object], tensors: Tensors) -> Any:
         """Call `model` with `tensors` as the inputs, and return its plain outputs."""
         device = torch.device("cpu") if self.redirected else None
-        return loader.call(model, self.template, tensors, gradients=self.gradients, device=device)
+        return loader.plain(
+            loader.invoke(model, self.template, tensors, gradients=self.gradients, device=device)
+        )
+
+    def has_objects(self) -> bool:
+        """Whether any argument is an object, such as a batch of graphs."""
+        return self.stored_template() != self.template
+
+    def stored_template(self) -> Template:
+        """The template as plain data, with None for each object."""
+        return _without_objects(self.template)
 
     def using(self, tensors: Tensors) -> "Call":
         """The same call with other values."""
@@ -120,6 +134,10 @@ class Call:
         )
         return Call(template, {name: self.tensors[name] for name in [*by_position, *by_keyword]})
 
+    def passes_only_tensors(self) -> bool:
+        """Whether each argument is one tensor."""
+        return all("tensor" in template for template in self.arguments().values())
+
     def takes_one_array(self) -> bool:
         """Whether the only input is a positional one, which needs no name."""
         kinds = [kind for template in self._positional() for kind in template]
@@ -135,12 +153,19 @@ class Call:
 
 
 def capture(
-    forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+    forward: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    *,
+    keeps_objects: bool = False,
 ) -> Call:
-    """Copy the arguments of a call of `forward`, naming tensors after parameters and keys."""
+    """Copy the arguments of a call of `forward`, naming tensors after parameters and keys.
+
+    With `keeps_objects`, an argument that is no tensor or plain value is copied as what it is.
+    """
     names = list(parameter_names(forward))
     names += [f"input_{index}" for index in range(len(names), len(args))]
-    reader = _ArgumentReader([*args, *kwargs.values()])
+    reader = _ArgumentReader([*args, *kwargs.values()], keeps_objects)
     positional = [
         reader.read(value, name) or {"value": None}
         for value, name in zip(args, names, strict=False)
@@ -149,14 +174,9 @@ def capture(
     return Call(template, reader.tensors, tuple(reader.omitted), tuple(names[: len(args)]))
 
 
-def from_example(forward: Callable[..., object], example: Example) -> Call:
+def from_example(forward: Callable[..., object], example: object) -> Call:
     """The call that `Register.example` stands for, with its arrays as tensors."""
-    if isinstance(example, Mapping):
-        call = capture(forward, (), {name: _as_tensor(value) for name, value in example.items()})
-    else:
-        args = example if isinstance(example, tuple) else (example,)
-        call = capture(forward, tuple(_as_tensor(value) for value in args), {})
-    return replace(call, from_example=True)
+    return replace(capture(forward, *as_arguments(example, spread=True)), from_example=True)
 
 
 def parameter_names(forward: Callable[..., object]) -> tuple[str, ...]:
@@ -184,16 +204,43 @@ def _call_template(positional: list[Template], keywords: list[list[Any]]) -> Tem
     return {"tuple": [{"tuple": positional}, {"dict": keywords}]}
 
 
-def _as_tensor(value: object) -> object:
-    if hasattr(value, "__array__") and not isinstance(value, torch.Tensor):
-        return torch.from_numpy(value.__array__().copy())
-    return value
+class _Object(TorchFunctionMode):
+    """A copy of an argument, from which others are made around other tensors.
+
+    Args:
+        value: The argument.
+        name: Its name.
+        add_input: Takes a tensor that is found in it, and returns its name as an input.
+    """
+
+    def __init__(self, value: object, name: str, add_input: Callable[[torch.Tensor], str]) -> None:
+        super().__init__()
+        self._name, self._add_input = name, add_input
+        self._placeholders: Tensors = {}
+        with self:
+            self._copy = copy.deepcopy(value)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is not torch.Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        name = self._add_input(args[0].detach())
+        return self._placeholders.setdefault(name, torch.empty(0))
+
+    def __call__(self, tensors: Tensors) -> object:
+        filled = {id(each): tensors[name] for name, each in self._placeholders.items()}
+        return copy.deepcopy(self._copy, filled)
+
+    def __str__(self) -> str:
+        return self._name
 
 
 class _ArgumentReader:
     """Makes templates of a call's arguments, and collects copies of the tensors in them."""
 
-    def __init__(self, values: list[object]) -> None:
+    def __init__(self, values: list[object], keeps_objects: bool) -> None:
+        self._keeps_objects = keeps_objects
         self.tensors: Tensors = {}
         self.omitted: list[str] = []
         self._batch_sizes = {size for v in values for size in getattr(v, "shape", ())[:2]}
@@ -212,6 +259,8 @@ class _ArgumentReader:
             return self._input("tensor", name, value.detach().as_subclass(torch.Tensor))
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return self._input("array", name, torch.from_numpy(value.copy()))
+        if self._keeps_objects and not _is_plain_container(value):
+            return self._object(value, name)
         if isinstance(value, Mapping):
             return {"dict": self.entries(value.items())}
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -225,6 +274,13 @@ class _ArgumentReader:
         self.omitted.append(f"{name} ({type(value).__name__})")
         return None
 
+    def _object(self, value: object, name: str) -> Template:
+        def add_input(tensor: torch.Tensor) -> str:
+            added: str = self._input("tensor", f"{name}_{len(self.tensors)}", tensor)["tensor"]
+            return added
+
+        return {"object": _Object(value, name, add_input)}
+
     def _sequence(self, items: list[Any] | tuple[Any, ...], name: str) -> Template:
         are_numbers = bool(items) and all(isinstance(item, Real) for item in items)
         are_sizes = isinstance(items, tuple) and len(items) <= 3  # As in ``size=(32, 32)``.
@@ -236,8 +292,25 @@ class _ArgumentReader:
     def _input(self, kind: str, name: str, tensor: torch.Tensor) -> Template:
         while name in self.tensors:
             name += "_"
-        self.tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        is_dense = tensor.layout == torch.strided
+        layout = torch.contiguous_format if is_dense else torch.preserve_format
+        self.tensors[name] = tensor.clone(memory_format=layout)
         return {kind: name}
+
+
+def _is_plain_container(value: Any) -> bool:
+    if type(value) is dict:
+        return all(isinstance(key, str | int) for key in value)
+    return type(value) in (list, tuple) and not any(isinstance(item, str) for item in value)
+
+
+def _without_objects(template: Template) -> Template:
+    [(kind, content)] = template.items()
+    if kind in ("list", "tuple"):
+        return {kind: [_without_objects(item) for item in content]}
+    if kind in ("dict", "fields"):
+        return {kind: [[key, _without_objects(item)] for key, item in content]}
+    return {"value": None} if kind == "object" else template
 
 
 def _without(template: Template, name: str) -> Template:

@@ -7,17 +7,22 @@ import torch
 from torch import nn
 
 from trackstop.packaging import loader
-from trackstop.packaging.call import Call
+from trackstop.packaging.call import Call, Template
 from trackstop.packaging.loader import Tensors
 from trackstop.packaging.runner import Outcome, run_repeatably
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Inputs that the model accepts, and its outputs for them."""
+    """Inputs that the model accepts, and its outputs for them.
+
+    Attributes:
+        template: The arguments around the inputs, if they are not those of the served call.
+    """
 
     inputs: Tensors
     outputs: Tensors
+    template: Template | None = None
 
 
 def run_model(model: nn.Module, call: Call, seed: int | None = None) -> Outcome:
@@ -43,6 +48,7 @@ def same_tensor(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether two outputs agree up to rounding; NaN agrees with NaN."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
+    actual, expected = actual.to_dense(), expected.to_dense()
     if torch.equal(actual, expected):
         return True
     if not (expected.is_floating_point() or expected.is_complex()):

@@ -24,6 +24,8 @@ def fill(template: dict[str, Any], tensors: Tensors) -> Any:
     [(kind, content)] = template.items()
     if kind == "value":
         return content
+    if kind == "object":
+        return content(tensors)
     if kind == "tensor":
         return tensors[content]
     if kind == "array":
@@ -37,7 +39,7 @@ def fill(template: dict[str, Any], tensors: Tensors) -> Any:
     return entries if kind == "dict" else namedtuple("Inputs", entries)(**entries)
 
 
-def call(
+def invoke(
     model: Callable[..., object],
     template: dict[str, Any],
     tensors: Tensors,
@@ -45,7 +47,7 @@ def call(
     gradients: bool = False,
     device: torch.device | None = None,
 ) -> Any:
-    """Call `model` and return its outputs as plain tensors, tuples and dicts.
+    """Call `model` and return its outputs.
 
     Args:
         model: The model.
@@ -63,7 +65,7 @@ def call(
         if device:
             modes.enter_context(OnDevice(device))
         args, kwargs = fill(template, tensors)
-        return plain(model(*args, **kwargs))
+        return model(*args, **kwargs)
 
 
 class OnDevice(TorchFunctionMode):
@@ -142,6 +144,18 @@ def to_numpy(tensor: torch.Tensor) -> Any:
     return tensor.numpy(force=True)
 
 
+def input_tensors(data: Any, specs: list[dict[str, Any]], device: torch.device) -> Tensors:
+    """The named inputs in an array or a dict of them."""
+    arrays = data if isinstance(data, Mapping) else {specs[0]["name"]: data}
+    return {
+        # Always a copy: the model may write to its inputs.
+        spec["name"]: torch.from_numpy(np.array(arrays[spec["name"]], order="C")).to(
+            device, getattr(torch, spec["torch_dtype"])
+        )
+        for spec in specs
+    }
+
+
 class Model:
     """A packaged model, on the CPU unless another device is asked for."""
 
@@ -171,22 +185,14 @@ class Model:
         gradients = self.manifest.get("gradients", False)
         device = self.device if self.manifest.get("redirected") else None
         with torch.no_grad():
-            outputs = call(
+            outputs = invoke(
                 self.module, self.manifest["call"], tensors, gradients=gradients, device=device
             )
-        return dict(named(outputs))
+        return dict(named(plain(outputs)))
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         """An array, or a dict of arrays for named outputs."""
-        specs = self.manifest["inputs"]
-        arrays = data if isinstance(data, Mapping) else {specs[0]["name"]: data}
-        tensors = {
-            # Always a copy: the model may write to its inputs.
-            spec["name"]: torch.from_numpy(np.array(arrays[spec["name"]], order="C")).to(
-                self.device, getattr(torch, spec["torch_dtype"])
-            )
-            for spec in specs
-        }
+        tensors = input_tensors(data, self.manifest["inputs"], self.device)
         outputs = {name: to_numpy(tensor) for name, tensor in self.run(tensors).items()}
         return outputs.get("", outputs)
 

@@ -5,7 +5,8 @@ import json
 import platform
 from functools import cache
 from pathlib import Path
-from typing import TypedDict
+from types import ModuleType
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -13,9 +14,10 @@ import torch
 from trackstop.packaging import loader
 from trackstop.packaging.call import Call, Template, dtype_name
 from trackstop.packaging.options import FormatName, Register
-from trackstop.packaging.sizes import ProbedModel
+from trackstop.packaging.sizes import Axis, ProbedModel
 
-VERSION = 1
+VERSION = 2
+_VERSION_FOR_TENSORS = 1  # An older shipper can still deliver these.
 
 
 class TensorSpec(TypedDict):
@@ -25,6 +27,26 @@ class TensorSpec(TypedDict):
     shape: list[int]
     dtype: str
     torch_dtype: str
+
+
+class RawEntry(TypedDict):
+    """How a package serves raw input.
+
+    Attributes:
+        loader: The module that does so.
+        reader: The module that reads requests.
+        input: The example's form; None if the model takes tensors, and only has `postprocess`.
+        output: The form of its answer.
+        spread: Whether `preprocess` returns a tuple or dict of arguments, and not the only one.
+        floats: The type that the model takes them in, if it is one for all.
+    """
+
+    loader: str
+    reader: str
+    input: dict[str, Any] | None
+    output: dict[str, Any]
+    spread: bool
+    floats: str | None
 
 
 class Manifest(TypedDict):
@@ -42,14 +64,16 @@ class Manifest(TypedDict):
     requirements: list[str]
     python: str
     torch: str
+    raw: NotRequired[RawEntry]
 
 
 def start_package(folder: Path, probed: ProbedModel, register: Register) -> None:
     """Make ``code/`` with the loader, and ``data/`` with the example if it is to be stored."""
-    (folder / "code").mkdir()
-    (folder / "code" / f"{loader_name()}.py").write_bytes(_loader_source())
+    copy_module(loader, folder)
     (folder / "data").mkdir()
-    if register.store_example:
+    if probed.raw:
+        probed.raw.write(folder, register)
+    if register.store_example and not register.takes_raw_input:
         arrays = [loader.to_numpy(tensor) for tensor in probed.call.tensors.values()]
         np.savez(folder / "data" / "example.npz", *arrays)
 
@@ -58,36 +82,49 @@ def write_manifest(
     folder: Path, probed: ProbedModel, *, format: FormatName, call: Call, requirements: list[str]
 ) -> None:
     """Write what the model takes, returns and needs. The loader makes `call` of what is stored."""
-    free = probed.free_axes()
     manifest = Manifest(
-        version=VERSION,
+        version=VERSION if probed.raw else _VERSION_FOR_TENSORS,
         format=format,
-        loader=loader_name(),
-        call=call.template,
+        loader=module_name(loader),
+        call=call.stored_template(),
         gradients=call.gradients,
         redirected=call.redirected,
-        inputs=[
-            _spec(name, tensor, [(name, dim) in free for dim in range(tensor.ndim)])
-            for name, tensor in call.tensors.items()
-        ],
+        inputs=input_specs(call, probed.free_axes()),
         named_inputs=not probed.call.takes_one_array(),
         outputs=_output_specs(probed),
         requirements=requirements,
         python=platform.python_version(),
         torch=str(torch.__version__),
     )
+    if probed.raw:
+        manifest["raw"] = probed.raw.entry
     (folder / "data" / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
 
-def loader_name() -> str:
-    """The loader's module name in a package."""
+def input_specs(call: Call, free: set[Axis]) -> list[TensorSpec]:
+    """The tensors of `call`, whose `free` sizes may vary."""
+    return [
+        _spec(name, tensor, [(name, dim) in free for dim in range(tensor.ndim)])
+        for name, tensor in call.tensors.items()
+    ]
+
+
+def copy_module(module: ModuleType, folder: Path) -> None:
+    """Put one of trackstop's self-contained modules into a package's ``code/``."""
+    (folder / "code").mkdir(exist_ok=True)
+    (folder / "code" / f"{module_name(module)}.py").write_bytes(_source(module))
+
+
+def module_name(module: ModuleType) -> str:
+    """Its name in a package."""
     # Named after its content, so that models from different releases can share a process.
-    return f"torch_model_loader_{hashlib.sha256(_loader_source()).hexdigest()[:12]}"
+    digest = hashlib.sha256(_source(module)).hexdigest()[:12]
+    return f"torch_model_{module.__name__.rpartition('.')[2]}_{digest}"
 
 
 @cache
-def _loader_source() -> bytes:
-    return Path(loader.__file__).read_bytes()
+def _source(module: ModuleType) -> bytes:
+    return Path(str(module.__file__)).read_bytes()
 
 
 def _output_specs(probed: ProbedModel) -> list[TensorSpec]:
@@ -104,6 +141,6 @@ def _spec(name: str, tensor: torch.Tensor, free: list[bool]) -> TensorSpec:
     return TensorSpec(
         name=name,
         shape=[-1 if varies else size for size, varies in zip(tensor.shape, free, strict=True)],
-        dtype=loader.to_numpy(tensor.new_empty(0)).dtype.name,
+        dtype=loader.to_numpy(torch.empty(0, dtype=tensor.dtype)).dtype.name,
         torch_dtype=dtype_name(tensor),
     )

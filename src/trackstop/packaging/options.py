@@ -2,25 +2,33 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, Literal, get_args
 
 from trackstop.errors import require, require_choice
 from trackstop.store.names import require_model_name
 
-FormatName = Literal["pt2", "code"]
+FormatName = Literal["pt2", "code", "transformers"]
 
 
-class Array(Protocol):
-    """A tensor, a NumPy array, or anything else that NumPy can read."""
-
-    def __array__(self) -> Any: ...
-
-
-Example = Array | tuple[object, ...] | Mapping[str, object]
-"""One batch: a single input, a tuple of positional inputs, or a dict of keyword inputs."""
+TASKS = (
+    "text-classification",
+    "token-classification",
+    "text-generation",
+    "text2text-generation",
+    "fill-mask",
+    "feature-extraction",
+    "image-classification",
+)
+TASK_ALIASES = {
+    "sentiment-analysis": "text-classification",
+    "ner": "token-classification",
+    "summarization": "text2text-generation",
+    "translation": "text2text-generation",
+}
 
 _REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.\-]*(?:[ \[(<>=!~;@][^\r\n]*)?")
 
@@ -38,8 +46,17 @@ class Register:
         name: The registered model's name.
         example: One batch of inputs, of any size: a tensor, a NumPy array, a tuple of positional
             inputs or a dict of keyword inputs. By default the first validation batch serves.
+            The columns of a DataFrame are matched by name. With `preprocess` or `processor`, it
+            is raw input, such as a list of texts or of images.
         format: ``"pt2"`` exports a graph, which needs none of your code; ``"code"`` bundles the
             code that ``forward`` uses; ``"auto"`` tries them in that order.
+            ``"transformers"`` is MLflow's flavor of that name, which a `processor` chooses.
+        preprocess: Turns raw input into one batch of the model's inputs. It is packaged with
+            what it closes over, such as a scaler, and needs an `example`.
+        postprocess: Turns the model's outputs into what ``predict`` returns.
+        processor: The tokenizer or image processor of a Transformers or PEFT model.
+        task: What that model does, such as ``"feature-extraction"``, where its class does not say.
+        methods: Those that ``mlflow.pytorch.load_model`` must keep beside ``forward``.
         requirements: pip requirements to add, each replacing a detected one of the same name.
             Code from a package named here is imported at load, never bundled.
         code_paths: Python files and packages to copy into the model, for modules of your own
@@ -64,9 +81,14 @@ class Register:
     """
 
     name: str
-    example: Example | None = field(default=None, repr=False, compare=False)
+    example: object = field(default=None, repr=False, compare=False)
     format: Literal["auto", FormatName] = "auto"
     _: KW_ONLY
+    preprocess: Callable[[Any], object] | None = field(default=None, repr=False)
+    postprocess: Callable[[Any], object] | None = field(default=None, repr=False)
+    processor: Any = field(default=None, repr=False, compare=False)
+    task: str | None = None
+    methods: Sequence[str] = ()
     requirements: Sequence[str] = ()
     code_paths: Sequence[str | os.PathLike[str]] = ()
     store_example: bool = False
@@ -75,10 +97,9 @@ class Register:
         require_model_name("name", self.name)
         require_choice("format", self.format, ("auto", *get_args(FormatName)))
         require_choice("store_example", self.store_example, (True, False))
-        if self.example is not None:
-            ok = isinstance(self.example, tuple | Mapping) or hasattr(self.example, "__array__")
-            expected = "a tensor, an array, a tuple of positional inputs or a dict of keyword ones"
-            require(ok and _holds_array(self.example), "example", self.example, expected)
+        self._validate_steps()
+        self._validate_processor()
+        self._validate_example()
         ok = isinstance(self.requirements, list | tuple) and all(
             isinstance(line, str) and _REQUIREMENT.fullmatch(line) for line in self.requirements
         )
@@ -88,6 +109,83 @@ class Register:
         object.__setattr__(self, "requirements", tuple(self.requirements))
         # Absolute, because the working directory may change before training ends.
         object.__setattr__(self, "code_paths", tuple(map(os.path.abspath, self.code_paths)))
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether there is a `preprocess` or a `postprocess`."""
+        return self.preprocess is not None or self.postprocess is not None
+
+    @property
+    def takes_raw_input(self) -> bool:
+        """Whether the example is what the served model takes, and not what ``forward`` does."""
+        return self.preprocess is not None or _has_named_columns(self.example)
+
+    @property
+    def serves_tensors(self) -> bool:
+        """Whether the served model takes and returns what ``forward`` does."""
+        return not (self.takes_raw_input or self.has_steps)
+
+    def _validate_steps(self) -> None:
+        for name, step in (("preprocess", self.preprocess), ("postprocess", self.postprocess)):
+            require(step is None or callable(step), name, step, "a function of one argument")
+        ok = isinstance(self.methods, list | tuple) and all(
+            isinstance(name, str) and all(map(str.isidentifier, name.split(".")))
+            for name in self.methods
+        )
+        require(ok, "methods", self.methods, "a list of names, such as ['decode']")
+        object.__setattr__(self, "methods", tuple(self.methods))
+        expected = "'auto' or 'code' with methods=, since a graph holds only forward"
+        require(not (self.methods and self.format == "pt2"), "format", self.format, expected)
+
+    def _validate_processor(self) -> None:
+        """That one is there where it is needed is checked later: the Trainer may pass its own."""
+        if self.task is not None:
+            require_choice("task", self.task, (*TASKS, *TASK_ALIASES))
+        if self.processor is not None:
+            ok = hasattr(self.processor, "save_pretrained")
+            expected = "a tokenizer or processor, such as AutoTokenizer.from_pretrained(name)"
+            require(ok, "processor", self.processor, expected)
+        if self.wants_transformers:
+            expected = "'auto' or 'transformers' with processor= or task="
+            require(self.format in ("auto", "transformers"), "format", self.format, expected)
+            name = "preprocess" if self.preprocess else "postprocess"
+            expected = "either that or processor=; your own functions can close over the tokenizer"
+            require(not self.has_steps, name, getattr(self, name), expected)
+
+    @property
+    def wants_transformers(self) -> bool:
+        """Whether an option asks for that format."""
+        return self.processor is not None or self.task is not None or self.format == "transformers"
+
+    def _validate_example(self) -> None:
+        example: Any = self.example
+        if _has_named_columns(example):
+            names = list(example.columns)
+            ok = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+            require(ok, "example.columns", names, "distinct strings as the names of the columns")
+            require(len(example) > 0, "len(example)", 0, "a few real rows")
+        if self.wants_transformers:
+            return
+        if self.preprocess is not None:
+            expected = "raw input with preprocess=, such as a few rows or a list of texts"
+            require(example is not None, "example", example, expected)
+        elif _has_named_columns(example):
+            others = [name for name, dtype in example.dtypes.items() if dtype.kind not in "biuf"]
+            expected = "only columns of numbers, or a preprocess= that turns these into numbers"
+            require(not others, "example.columns", others, expected)
+        elif example is not None:
+            ok = isinstance(example, tuple | Mapping) or hasattr(example, "__array__")
+            expected = (
+                "a tensor, an array, a tuple of positional inputs or a dict of keyword ones; "
+                "raw input needs preprocess= or processor="
+            )
+            require(ok and _holds_array(example), "example", example, expected)
+
+
+def _has_named_columns(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    is_table = pandas is not None and isinstance(value, pandas.DataFrame)
+    return is_table and any(isinstance(name, str) for name in value.columns)
 
 
 def _holds_array(value: object) -> bool:

@@ -31,7 +31,8 @@ class CallOutline(TypedDict):
 def outline_of(call: Call) -> CallOutline:
     """The call as plain data, with each tensor's shape, type and range but not its values."""
     return CallOutline(
-        template=json.loads(json.dumps(call.template)),  # An enum becomes its number or string.
+        # An enum becomes its number or string.
+        template=json.loads(json.dumps(call.stored_template())),
         tensors={name: _outline(tensor) for name, tensor in call.tensors.items()},
         omitted=list(call.omitted),
         names=list(call.names),
@@ -68,7 +69,8 @@ def made_up(call: Call, *, random_integers: bool = True) -> Call:
 
 def _outline(tensor: torch.Tensor) -> TensorOutline:
     tensor = tensor.dequantize() if tensor.is_quantized else tensor
-    values = tensor.real.float().nan_to_num(0, 0, 0)  # Some types have no `min` of their own.
+    dense = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+    values = dense.real.float().nan_to_num(0, 0, 0)  # Some types have no `min` of their own.
     if values.numel() == 0:
         low, high = 0, 0
     else:  # Rounded, since the extremes are values of real rows.

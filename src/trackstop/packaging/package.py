@@ -12,16 +12,17 @@ from torch import nn
 from trackstop.compat.torch import uncompiled_calls
 from trackstop.errors import TrackstopError
 from trackstop.model.modes import in_mode
-from trackstop.model.unwrap import served_module
+from trackstop.model.unwrap import plain_modules, served_module
 from trackstop.packaging.arguments import describe_call, without_secrets
 from trackstop.packaging.call import Call, from_example
-from trackstop.packaging.comparison import Probe, run_model
+from trackstop.packaging.comparison import Probe, in_model_precision, run_model
 from trackstop.packaging.formats import FORMATS
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.isolation import isolated
 from trackstop.packaging.loader import Tensors
 from trackstop.packaging.options import FormatName, Register
 from trackstop.packaging.outline import CallOutline
+from trackstop.packaging.raw.evidence import require_like_validation, require_same_arguments
 from trackstop.packaging.replay import keep_validated_modes, require_reproduced
 from trackstop.packaging.replica import replicate
 from trackstop.packaging.runner import describe_error
@@ -36,6 +37,7 @@ from trackstop.packaging.witness import Witness, device_of, modules_in_training
 from trackstop.store.masking import mask_text
 
 _CPU = torch.device("cpu")
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 @dataclass(frozen=True)
@@ -85,21 +87,23 @@ def package_model(
     Raises:
         TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
     """
-    require_packageable(model)
+    require_packageable(model, register)
     module = served_module(model)
+    inputs = inputs or example_call(model, register)
     if inputs is None:
-        if register.example is None:
-            raise TrackstopError(unknown_inputs_message(model))
-        inputs = from_example(module.forward, register.example)
+        raise TrackstopError(unknown_inputs_message(model))
     folder.mkdir(parents=True)
     try:
         if witness and holds_weights and device_of(model) == witness.conditions.device != _CPU:
             _ask_on_own_device(module, witness)
         with isolated():
-            probed = _probe(replicate(model, weights), inputs, witness)
+            probed = _probe(replicate(model, weights), inputs, witness, register)
+            parts = dict(plain_modules(probed.model))
+            probed.copies = {id(live): parts[name] for name, live in plain_modules(module)}
+            probed.copies[id(model)] = probed.model
             format, note = _write_first_format(probed, folder, register)
             served_call = describe_call(type(probed.model).__name__, probed.call)
-            return Package(format, note, served_call, _limits(probed))
+            return Package(format, note, served_call, _limits(probed, register))
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, TrackstopError) or not isinstance(error, Exception):
@@ -108,13 +112,38 @@ def package_model(
         raise TrackstopError(f"The model could not be packaged ({reason}).") from error
 
 
-def require_packageable(model: nn.Module) -> None:
+def example_call(model: nn.Module, register: Register) -> Call | None:
+    """The call that the user's example stands for, if it stands for one."""
+    module = served_module(model)
+    if register.example is None or register.wants_transformers:
+        return None
+    if not register.takes_raw_input:
+        return from_example(module.forward, register.example)
+    from trackstop.packaging.raw import path  # Only raw input needs pandas.
+
+    with isolated():
+        path.input_form(register)
+        call = path.prepared_call(module, register, register.example)
+    # A table of whole numbers holds counts, unless the model looks them up. The witness will tell.
+    if register.preprocess or any(isinstance(each, _EMBEDDINGS) for each in module.modules()):
+        return call
+    return call.using({name: tensor.double() for name, tensor in call.tensors.items()})
+
+
+def require_packageable(model: nn.Module, register: Register) -> None:
     """Raise `TrackstopError` for a model that no format can hold, whatever its weights."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TrackstopError(
             "A model with TorchScript parts cannot be registered. Track the model as it was "
             "before torch.jit.script or trace, or leave out `register`."
         )
+    for name in register.methods:
+        owner: object = served_module(model)
+        for part in name.split("."):
+            owner = getattr(owner, part, None)
+        if not callable(owner):
+            kind = type(served_module(model)).__name__
+            raise TrackstopError(f"{kind} has no method {name!r}: correct it in methods=.")
 
 
 def unknown_inputs_message(model: nn.Module) -> str:
@@ -134,12 +163,16 @@ def _ask_on_own_device(module: nn.Module, witness: Witness) -> None:
         require_reproduced(module, witness)
 
 
-def _probe(replica: nn.Module, inputs: Call | CallOutline, witness: Witness | None) -> ProbedModel:
+def _probe(
+    replica: nn.Module, inputs: Call | CallOutline, witness: Witness | None, register: Register
+) -> ProbedModel:
     """Hold the replica to the witness, and settle what the package is to reproduce in turn."""
     if witness:
         keep_validated_modes(replica, witness)
     if isinstance(inputs, Call):
         inputs = without_secrets(inputs.to(_CPU))
+        if witness and register.takes_raw_input and not register.preprocess:
+            inputs = _typed_like(inputs, witness.call)
     call, outputs = accepted_call(replica, inputs)
     validated = None
     if witness:
@@ -150,12 +183,33 @@ def _probe(replica: nn.Module, inputs: Call | CallOutline, witness: Witness | No
             call = replace(call, gradients=True)
             outputs = _outputs(replica, call)
     require_settled(replica, call, outputs)
-    if (unlabelled := drop_labels(replica, call, outputs)) is not call:
+    if not register.preprocess and (unlabelled := drop_labels(replica, call, outputs)) is not call:
         call, outputs = unlabelled, _outputs(replica, unlabelled)
-    probed = probe_sizes(replica, call, outputs)
+    if register.preprocess and register.format != "pt2":  # No signature or graph needs the sizes.
+        probed = ProbedModel(replica, call, probes=[Probe(call.tensors, outputs)])
+    else:
+        probed = probe_sizes(replica, call, outputs)
     if validated and call.from_example and not validated.from_example:
-        probed.probes += _validated_rows(probed, validated)
+        if register.takes_raw_input:
+            require_like_validation(call, validated)
+        if register.preprocess:
+            require_same_arguments(replica, call, validated)
+        if register.preprocess and register.format != "pt2":
+            whole = _outputs(replica, validated := in_model_precision(replica, validated))
+            probed.probes.append(Probe(validated.tensors, whole, validated.template))
+        else:
+            probed.probes += _validated_rows(probed, validated)
+    if not register.serves_tensors:
+        from trackstop.packaging.raw import path
+
+        probed.raw = path.follow(replica, call, register, _CPU)
     return probed
+
+
+def _typed_like(call: Call, validated: Call) -> Call:
+    """`call` with the types that validation gave the same inputs."""
+    types = {name: tensor.dtype for name, tensor in validated.tensors.items()}
+    return call.using({k: t.to(types.get(k, t.dtype)) for k, t in call.tensors.items()})
 
 
 def _outputs(model: nn.Module, call: Call) -> Tensors:
@@ -175,16 +229,17 @@ def _validated_rows(probed: ProbedModel, validated: Call) -> list[Probe]:
     return [] if isinstance(outputs, str) else [Probe(inputs, outputs)]
 
 
-def _limits(probed: ProbedModel) -> tuple[str, ...]:
+def _limits(probed: ProbedModel, register: Register) -> tuple[str, ...]:
     limits = []
-    for name, template in probed.call.arguments().items():
+    fixed_arguments = {} if register.preprocess else probed.call.arguments()
+    for name, template in fixed_arguments.items():
         items = template.get("list", [])
         shorter = probed.call.with_argument((name,), {"list": items[:-1] or items * 2})
         holds_inputs = items and not any("value" in item for item in items)
         if holds_inputs and not isinstance(run_model(probed.model, shorter), str):
             limits.append(
                 f"The served model takes exactly {len(items)} items of the list {name!r}, as "
-                "inputs of their own; to serve another number, give an example with so many."
+                "inputs of their own; to serve any number, pass a preprocess that makes the list."
             )
     if training := modules_in_training(probed.model):
         limits.append(f"As in validation, {training[0]!r} is served in training mode.")
@@ -195,7 +250,11 @@ def _write_first_format(
     probed: ProbedModel, folder: Path, register: Register
 ) -> tuple[FormatName, str | None]:
     """Try the formats that `register` allows, and keep the first that verifies."""
-    names = list(FORMATS) if register.format == "auto" else [register.format]
+    names = list(FORMATS)
+    if register.format in FORMATS:
+        names = [name for name in names if name == register.format]
+    elif register.has_steps or register.methods:  # They are code themselves.
+        names = ["code"]
     failures: list[str] = []
     last_error: FormatError | None = None
     for name in names:

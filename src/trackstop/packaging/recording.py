@@ -1,8 +1,8 @@
 """Taking the witness from the calls that the user's own loop makes."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,9 +44,13 @@ class CallRecorder:
     Args:
         model: The tracked model.
         with_outputs: Whether witnesses are wanted. Otherwise one call serves for the whole run.
+
+    Attributes:
+        keeps_objects: Whether arguments such as a batch of graphs are copied too.
     """
 
     def __init__(self, model: nn.Module, *, with_outputs: bool) -> None:
+        self.keeps_objects = False
         self._model, self._with_outputs = model, with_outputs
         self._forward = served_module(model).forward
         self._watch = ArgumentWatch(self._forward)
@@ -149,11 +153,28 @@ class CallRecorder:
     def _copy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded | None:
         try:
             with torch.inference_mode(False):
-                call = capture(self._forward, args, kwargs)
+                call = capture(self._forward, args, kwargs, keeps_objects=self.keeps_objects)
             return Recorded(call, self._watch.glance(args, kwargs))
         except Exception:  # The user's objects can raise anything, and training must go on.
             _log.debug("trackstop: a call of the model could not be copied.", exc_info=True)
             return None
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Have the live model in eval mode, and put back its attributes and the random state."""
+    module, device = served_module(model), device_of(model)
+    with ExitStack() as undo:
+        undo.callback(RandomState.now(device).restore, device)
+        undo.enter_context(uncompiled_calls())
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(in_mode(module, training=False))
+        before = Attributes(module)
+        try:
+            yield
+        finally:  # `state_restored` does not look inside attributes.
+            written = before.unlike(Attributes(module))
+            put(module, {path: value for path, value in written.items() if len(path) > 2})
 
 
 def make_witness(model: nn.Module, call: Call) -> Witness | None:
@@ -161,13 +182,8 @@ def make_witness(model: nn.Module, call: Call) -> Witness | None:
     module, device = served_module(model), device_of(model)
     call = call.to(device) if call.from_example else call
     cast = in_model_precision(module, call)
-    with ExitStack() as undo:
-        undo.callback(RandomState.now(device).restore, device)
-        undo.enter_context(uncompiled_calls())
-        undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(in_mode(module, training=False))
+    with borrowed(model):
         for form in (call, cast, replace(cast, gradients=True)):
-            before = Attributes(module)
             # The model's own code may raise anything. Packaging will report it.
             with (
                 suppress(Exception),
@@ -176,8 +192,6 @@ def make_witness(model: nn.Module, call: Call) -> Witness | None:
             ):
                 conditions = Conditions.now(model)
                 output = form.make(module, {k: v.clone() for k, v in form.tensors.items()})
-                written = before.unlike(Attributes(module))
-                put(module, {path: value for path, value in written.items() if len(path) > 2})
                 return _witness(form, conditions, output, {})
     return None
 

@@ -2,16 +2,19 @@
 
 This is also the script that verifies a package in a process that cannot import trackstop or the
 training source. So it imports nothing of trackstop's, and uses only public names of torch:
-``python runner.py <model folder> <loader module> <job file> <result file>``.
+``python runner.py <model folder> <loader module> <job file> <report file>``.
 """
 
+import copy
 import importlib
+import json
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -23,10 +26,26 @@ Outcome = Tensors | str
 
 
 class Job(TypedDict):
-    """What the script is to do: run the package on `inputs`, without the `hidden_modules`."""
+    """What the script is to do with the package, without the `hidden_modules`.
 
-    inputs: list[Tensors]
+    Attributes:
+        inputs: Those to run the model on, each with its own template or None.
+        requests: Raw input to answer.
+        methods: Those that the model must have.
+    """
+
+    inputs: list[tuple[dict[str, Any] | None, Tensors]]
+    requests: list[Any]
+    methods: list[str]
     hidden_modules: list[str]
+
+
+class Report(TypedDict):
+    """What came of a job, up to the `failure` that ended it, if one did."""
+
+    outcomes: list[Outcome]
+    answers: list[Any]
+    failure: str | None
 
 
 def run_repeatably(
@@ -111,18 +130,36 @@ class _ModuleHider:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
-def _main(folder: str, loader_name: str, job_file: str, result_file: str) -> None:
-    job: Job = torch.load(job_file)
+def _work(job: Job, data: Path, loader_name: str, report: Report) -> None:
+    if job["inputs"] or job["methods"]:
+        model = importlib.import_module(loader_name).Model(data)
+        served_template = model.manifest["call"]
+        for template, inputs in job["inputs"]:
+            model.manifest["call"] = template or served_template
+            report["outcomes"].append(run_repeatably(model.run, model.module, inputs))
+        for method in job["methods"]:
+            attrgetter(method)(model.module)
+    if job["requests"]:
+        manifest = json.loads((data / "manifest.json").read_text(encoding="utf-8"))
+        model = importlib.import_module(manifest["raw"]["loader"]).Model(data)
+        for request in job["requests"]:
+            seed_generators(0)
+            with state_restored(model.module):
+                report["answers"].append(copy.deepcopy(model.predict(request)))
+
+
+def _main(folder: str, loader_name: str, job_file: str, report_file: str) -> None:
+    job: Job = torch.load(job_file, weights_only=False)
     code = Path(folder, "code")
     bundled = {path.stem for path in code.iterdir()}
     sys.path.insert(0, str(code))
     sys.meta_path.insert(0, _ModuleHider(set(job["hidden_modules"]) - bundled))
+    report = Report(outcomes=[], answers=[], failure=None)
     try:
-        model = importlib.import_module(loader_name).Model(Path(folder, "data"))
-        results = [run_repeatably(model.run, model.module, inputs) for inputs in job["inputs"]]
+        _work(job, Path(folder, "data"), loader_name, report)
     except Exception as error:  # Loading runs the user's code.
-        results = [describe_error(error)] * len(job["inputs"])
-    torch.save(results, result_file)
+        report["failure"] = describe_error(error)
+    torch.save(report, report_file)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def accepted_call(model: nn.Module, inputs: Call | CallOutline) -> tuple[Call, T
         TrackstopError: The model refuses the inputs, or takes or returns no tensor.
     """
     call, outputs = remove_passive_hooks(model, lambda: _first_accepted(model, inputs))
-    if isinstance(outputs, str) or not call.tensors:
+    if isinstance(outputs, str) or not (call.tensors or call.has_objects()):
         given = describe_shapes(call.tensors) or "no tensor"
         left_out = f" without {', '.join(call.omitted)}" if call.omitted else ""
         why = f"fails ({outputs})" if isinstance(outputs, str) else "has nothing to serve"
@@ -57,6 +57,13 @@ def accepted_call(model: nn.Module, inputs: Call | CallOutline) -> tuple[Call, T
             "tensors, alone or in tuples, dicts or dataclasses."
         )
     return call, outputs
+
+
+def precisions(model: nn.Module, call: Call) -> Iterator[Call]:
+    """`call`, and then with its floats in the model's type if they are not."""
+    yield call
+    if (cast := in_model_precision(model, call)) is not call:
+        yield cast
 
 
 def require_settled(model: nn.Module, call: Call, outputs: Tensors) -> None:
@@ -77,7 +84,7 @@ def drop_labels(model: nn.Module, call: Call, outputs: Tensors) -> Call:
             outcome = run_model(model, candidate, seed)
             if isinstance(outcome, str) or not outcome or not candidate.tensors:
                 continue
-            if _only_loss_is_gone(outputs, outcome):
+            if only_loss_is_gone(outputs, outcome):
                 call = candidate
                 break
     return call
@@ -114,10 +121,7 @@ def _forms(model: nn.Module, inputs: Call | CallOutline) -> Iterator[Call]:
         calls = [from_outline(inputs), from_outline(inputs, random_integers=False)]
     for gradients, redirected in ((False, False), (False, True), (True, False), (True, True)):
         for call in calls:
-            form = replace(call, gradients=gradients, redirected=redirected)
-            yield form
-            if (cast := in_model_precision(model, form)) is not form:
-                yield cast
+            yield from precisions(model, replace(call, gradients=gradients, redirected=redirected))
 
 
 def _calls_without(label: str, model: nn.Module, call: Call) -> list[Call]:
@@ -129,7 +133,7 @@ def _calls_without(label: str, model: nn.Module, call: Call) -> list[Call]:
     return calls
 
 
-def _only_loss_is_gone(before: Tensors, after: Tensors) -> bool:
+def only_loss_is_gone(before: Tensors, after: Tensors) -> bool:
     """Labels that a model is conditioned on change its predictions, and have to stay."""
     changed = [
         new for new in after.values() if not any(same_tensor(new, old) for old in before.values())

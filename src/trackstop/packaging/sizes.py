@@ -1,6 +1,7 @@
 """Finding which sizes of its inputs a model lets vary, by trying them."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -8,6 +9,9 @@ from torch import nn
 from trackstop.packaging.call import Call
 from trackstop.packaging.comparison import Probe, run_model
 from trackstop.packaging.loader import Tensors
+
+if TYPE_CHECKING:
+    from trackstop.packaging.raw.path import RawPath
 
 Axis = tuple[str, int]
 """An input's name, and one of its dimensions."""
@@ -28,12 +32,16 @@ class ProbedModel:
         call: A small call that it accepts, with no free size below 2.
         free_groups: The groups of axes whose size may vary. The first is usually the batch.
         probes: Inputs of various sizes with their outputs; the first is `call`.
+        raw: The way from raw input to an answer, if the package is to serve that.
+        copies: The modules of `model`, by the ids of those of the live model.
     """
 
     model: nn.Module
     call: Call
     free_groups: list[AxisGroup] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
+    raw: "RawPath | None" = None
+    copies: dict[int, object] = field(default_factory=dict)
 
     def free_axes(self) -> set[Axis]:
         """Every axis whose size may vary."""

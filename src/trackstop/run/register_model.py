@@ -71,7 +71,7 @@ def register_model(
     require(isinstance(register, str | Register), "register", register, "a name or ts.Register")
     require_number("timeout", timeout, 0)
     register = Register(register) if isinstance(register, str) else register
-    require_packageable(model)
+    require_packageable(model, register)
     with tempfile.TemporaryDirectory(prefix="trackstop-") as scratch:
         stored = fetch(*locate(source, tracking_uri), Path(scratch), timeout)
         package = _package(model, stored, register, Path(scratch, "model"))
@@ -89,10 +89,10 @@ def _package(model: nn.Module, stored: StoredBest, register: Register, folder: P
     weights = read_weights(stored.files)
     inputs, witness = unregistered.evidence_of(stored.best, weights)
     inputs = inputs or read_header(stored.files[0]).get("details", {}).get("inputs")
-    if register.example is not None:
+    if register.example is not None and not register.wants_transformers:
         inputs = None
         witness = None if witness and witness.call.omitted else witness
-    elif inputs is None:
+    elif inputs is None and not register.wants_transformers:
         raise TrackstopError(
             "These weights do not say how their model was called: pass "
             "ts.Register(name, example=batch) with inputs that forward accepts."

@@ -13,16 +13,17 @@ from torch import nn
 from trackstop.errors import TrackstopError
 from trackstop.model.attributes import Attributes, put
 from trackstop.model.shards import runs_on_all_ranks
-from trackstop.model.unwrap import served_module
-from trackstop.packaging.call import Call, from_example
+from trackstop.packaging.call import Call
 from trackstop.packaging.options import Register
 from trackstop.packaging.outline import CallOutline
 from trackstop.packaging.package import (
     Package,
+    example_call,
     package_model,
     require_packageable,
     unknown_inputs_message,
 )
+from trackstop.packaging.raw.evidence import require_like_validation
 from trackstop.packaging.recording import CallRecorder, Recorded, make_witness
 from trackstop.packaging.witness import Witness
 from trackstop.run.unregistered import Evidence
@@ -37,11 +38,11 @@ class Registration:
     """Exists on rank 0 of a run that has `register=`.
 
     Raises:
-        TrackstopError: The model is of a kind that no format can hold.
+        TrackstopError: No format can hold the model, or the options do not fit it.
     """
 
     def __init__(self, model: nn.Module, register: Register, recorder: CallRecorder) -> None:
-        require_packageable(model)
+        require_packageable(model, register)
         self.name = register.name
         self._witness: Witness | None = None
         self._model, self._register, self._recorder = model, register, recorder
@@ -51,9 +52,9 @@ class Registration:
         self._best: Recorded | None = None
         self._latest: Recorded | None = None
         self._outline: CallOutline | None = None
-        self._example: Call | None = None
-        if register.example is not None:
-            self._example = from_example(served_module(model).forward, register.example)
+        self._example = example_call(model, register)
+        recorder.keeps_objects = register.preprocess is not None
+        self._require_fit()
 
     @property
     def has_witness(self) -> bool:
@@ -79,6 +80,11 @@ class Registration:
             self._outline = None if recorded else self._outline
         if not self._checked and (problem := self.missing_inputs()):
             _log.warning("trackstop: the model cannot be registered so far. %s", problem)
+        if not self._checked and self._example and recorded and self._register.takes_raw_input:
+            try:
+                require_like_validation(self._example, recorded.call)
+            except TrackstopError as error:
+                _log.warning("trackstop: the model cannot be registered as it is. %s", error)
         self._checked = True
 
     def rehearse_if_due(
@@ -118,6 +124,14 @@ class Registration:
             TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
         """
         return self._package(weights, folder, self._best, self._witness, is_restored=True)
+
+    def _require_fit(self) -> None:
+        """Try raw input on the model now, unless a call would disturb it."""
+        is_lazy = any(map(nn.parameter.is_lazy, self._model.parameters()))
+        if self._example and not self._register.serves_tensors and self._can_call and not is_lazy:
+            from trackstop.packaging.raw.fit import require_fit  # Only raw input needs pandas.
+
+            require_fit(self._model, self._example, self._register)
 
     def _package(
         self,

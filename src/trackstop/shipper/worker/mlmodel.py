@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-import numpy as np
 import yaml
-from mlflow.models import Model, ModelSignature
-from mlflow.types import Schema, TensorSpec
+from mlflow.models import Model
 
-from trackstop.compat.mlflow import save_input_example
 from trackstop.errors import TrackstopError
+from trackstop.shipper.worker.signature import add_example, add_signature
 
-_VERSION = 1
+_VERSION = 2
 _ALLOW_CODE = "MLFLOW_ALLOW_MODEL_CODE_EXECUTION"
 
 
@@ -32,34 +30,17 @@ def write_mlmodel(package: Path, target: Path, *, model_id: str, run_id: str) ->
         )
     target.mkdir(exist_ok=True)
     _write_environment(target, manifest)
-    signature = ModelSignature(
-        _schema(manifest["inputs"], named=manifest["named_inputs"]),
-        _schema(manifest["outputs"], named=manifest["outputs"][0]["name"] != ""),
-    )
-    model = Model(
-        run_id=run_id, model_id=model_id, signature=signature, flavors=_flavors(manifest, package)
-    )
-    stored = [path for part in ("code", "data") for path in (package / part).rglob("*")]
-    model.model_size_bytes = sum(path.stat().st_size for path in stored if path.is_file())
-    if (example := package / "data" / "example.npz").exists():
-        with np.load(example) as file:
-            arrays = {spec["name"]: file[f"arr_{i}"] for i, spec in enumerate(manifest["inputs"])}
-            save_input_example(model, arrays if manifest["named_inputs"] else file["arr_0"], target)
+    model = Model(run_id=run_id, model_id=model_id, flavors=_flavors(manifest, package))
+    add_signature(model, manifest)
+    stored = [path for path in package.rglob("*") if path.is_file() and path.parent != package]
+    model.model_size_bytes = sum(path.stat().st_size for path in stored)
+    add_example(model, manifest, package / "data", target)
     model.save(str(target / "MLmodel"))
-
-
-def _schema(specs: list[dict[str, Any]], *, named: bool) -> Schema:
-    return Schema(
-        [
-            TensorSpec(np.dtype(spec["dtype"]), spec["shape"], spec["name"] if named else None)
-            for spec in specs
-        ]
-    )
 
 
 def _flavors(manifest: dict[str, Any], package: Path) -> dict[str, Any]:
     pyfunc = {
-        "loader_module": manifest["loader"],
+        "loader_module": manifest.get("raw", manifest)["loader"],
         "code": "code",
         "data": "data",
         "config": {"device": "cpu"},

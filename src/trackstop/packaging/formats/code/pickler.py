@@ -24,6 +24,7 @@ from trackstop.packaging.closures import closure_values, closure_with
 from trackstop.packaging.formats.code.bytecode import used_names
 from trackstop.packaging.formats.code.private_values import PrivateValues
 from trackstop.packaging.formats.code.reachability import Reachability, is_attribute_dict
+from trackstop.packaging.formats.code.stand_ins import StandIns
 from trackstop.packaging.replica import TRAINING_OBJECTS, on_cpu
 from trackstop.packaging.requirements import OwnCode
 
@@ -38,7 +39,13 @@ _BULKY_TYPES = (*TRAINING_OBJECTS, FunctionType, MethodType)  # A function bring
 
 
 def save_model(
-    model: nn.Module, path: Path, reachable: Reachability, own_code: OwnCode, *, drops_unread: bool
+    model: nn.Module,
+    path: Path,
+    reachable: Reachability,
+    own_code: OwnCode,
+    stand_ins: StandIns,
+    *,
+    drops_unread: bool,
 ) -> set[str]:
     """Write `model` for `torch.load`, and return the library modules that it refers to."""
     libraries = {"cloudpickle"}
@@ -47,7 +54,7 @@ def save_model(
     # torch.save takes a module, and subclasses its Pickler.
     class Pickler(_ModelPickler):
         def __init__(self, file: BinaryIO, protocol: int) -> None:
-            super().__init__(file, protocol, reachable, private, own_code, libraries)
+            super().__init__(file, protocol, reachable, private, own_code, stand_ins, libraries)
 
     pickle_module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
     torch.save(model, path, pickle_module=pickle_module, pickle_protocol=_PROTOCOL)
@@ -64,12 +71,14 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         reachable: Reachability,
         private: PrivateValues,
         own_code: OwnCode,
+        stand_ins: StandIns,
         libraries: set[str],
     ) -> None:
         super().__init__(file, protocol)
         self._reachable = reachable
         self._private = private
         self._own_code = own_code
+        self._stand_ins = stand_ins
         self._libraries = libraries
 
     def reducer_override(self, value: object) -> Reduction | NotImplementedType:
@@ -78,6 +87,9 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce(self, value: Any) -> Reduction | None:
         """How to store `value`. None leaves it to the ordinary pickler."""
+        stand_in = self._stand_ins.of(value)
+        if id(stand_in) != id(value):
+            return _loads_as(stand_in)
         if isinstance(value, ModuleType):
             return self._reduce_module(value)
         if isinstance(value, FunctionType):
@@ -142,7 +154,7 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         only_measured = used.variables - used.computed_with
         stored = {}
         for name, value in variables.items():
-            if name in only_measured:
+            if name in only_measured and self._stand_ins.of(value) is value:
                 stored[name] = _zeros_like(value)
             else:
                 stored[name] = self._private.removed_from(on_cpu(value), name, is_users=True)

@@ -6,8 +6,9 @@ library base class knows the name. Verification catches what computed names hide
 """
 
 import functools
+import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch import nn
 from trackstop.compat.cloudpickle import ABC_REGISTRY
 from trackstop.packaging.closures import closure_values
 from trackstop.packaging.formats.code.bytecode import used_names
+from trackstop.packaging.formats.code.stand_ins import StandIns
 from trackstop.packaging.requirements import OwnCode
 
 _CONSTRUCTORS = {"__init__", "__post_init__"}
@@ -59,15 +61,23 @@ class _Attribute(NamedTuple):
 class Reachability:
     """Everything that calling `model` can lead to.
 
+    Args:
+        model: The model.
+        own_code: Tells the user's code from that of libraries.
+        entries: The attributes that are used from outside, beside `forward`.
+        stand_ins: What is stored, and so searched, in place of some values.
+
     Attributes:
         imports: The modules that the user's reached code imports as it runs.
     """
 
-    def __init__(self, model: nn.Module, own_code: OwnCode) -> None:
+    def __init__(
+        self, model: nn.Module, own_code: OwnCode, entries: Set[str], stand_ins: StandIns
+    ) -> None:
         self.imports: set[str] = set()
         self._own_code = own_code
         # The attribute names that the user's reached code reads, and those that libraries read.
-        self._own_names = {"forward", ABC_REGISTRY}
+        self._own_names = {"forward", ABC_REGISTRY, *entries}
         self._library_names = {"train"}
         self._texts: set[str] = set()
         self._tables: set[str] = set()
@@ -79,11 +89,11 @@ class Reachability:
         self._base_names: dict[type, set[str]] = {}
         self._waiting: list[_Attribute] = []
         self._queue: list[object] = [model]
-        seen: dict[int, object] = {}  # Holds the values, so that no id is used twice.
+        self._seen: dict[int, object] = {}  # Holds the values, so that no id is used twice.
         while self._queue:
-            value = self._queue.pop()
-            if id(value) not in seen:
-                seen[id(value)] = value
+            value = stand_ins.of(self._queue.pop())
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
                 self._visit(value)
             if not self._queue:
                 self._queue_needed_attributes()
@@ -99,6 +109,10 @@ class Reachability:
         if self._computes_names and (name in self._texts or name.startswith(self._name_prefixes)):
             return True
         return name in self._library_names and name in self._names_of_library_bases(owner)
+
+    def has_met(self, value: object) -> bool:
+        """Whether the search has come to this very object."""
+        return id(value) in self._seen
 
     def has_text(self, text: str) -> bool:
         """Whether reached code can get hold of this string, and so use it as a key."""
@@ -166,7 +180,9 @@ class Reachability:
         used = used_names(function.__code__)
         enclosed = closure_values(function)
         self._queue += enclosed.values()
-        if not self._own_code.includes(function.__globals__.get("__name__")):
+        home = function.__globals__.get("__name__")
+        # A script that was run by its path is in no module, and so in no library.
+        if home in sys.modules and not self._own_code.includes(home):
             self._library_names |= used.attributes
             return
         self._own_names |= used.attributes

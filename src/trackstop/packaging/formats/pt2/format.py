@@ -14,6 +14,7 @@ from trackstop.packaging.comparison import describe_mismatch
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.formats.pt2.folding import fold_constants
 from trackstop.packaging.formats.pt2.size_limits import allow_size_one, fixed_size, needless_limit
+from trackstop.packaging.new_process import verify_in_new_process
 from trackstop.packaging.options import Register
 from trackstop.packaging.requirements import pins
 from trackstop.packaging.runner import describe_error, run_repeatably, state_restored
@@ -32,6 +33,8 @@ class Pt2Format:
         """Export a graph that takes the sizes that the model takes, and needs only torch."""
         if probed.call.gradients:
             raise FormatError("forward needs gradients enabled")
+        if register.preprocess and not probed.call.passes_only_tensors():
+            raise FormatError("preprocess returns other arguments than tensors")
         manifest.start_package(folder, probed, register)
         call = probed.call.tensors_only()
         try:
@@ -48,7 +51,7 @@ class Pt2Format:
                 raise FormatError("forward branches on the values of a tensor") from error
             raise FormatError(f"torch.export failed ({describe_error(error)})") from error
         _write_native_entry(folder / "data" / "native")
-        requirements = pins((), register.requirements)
+        requirements = pins(_write_steps(probed, folder, register), register.requirements)
         manifest.write_manifest(folder, probed, format="pt2", call=call, requirements=requirements)
 
     def verify(self, probed: ProbedModel, folder: Path, register: Register) -> None:
@@ -62,13 +65,30 @@ class Pt2Format:
             actual = run_repeatably(served.run, served.module, probe.inputs)
             if mismatch := describe_mismatch("the exported graph", actual, probe):
                 raise FormatError(mismatch)
+        if register.has_steps:
+            verify_in_new_process(folder, probed, [], register)
+
+
+def _write_steps(probed: ProbedModel, folder: Path, register: Register) -> set[str]:
+    """Pickle `preprocess` and `postprocess` beside the graph, and return what they need."""
+    libraries = probed.raw.libraries() if probed.raw else set()
+    if not register.has_steps:
+        return libraries
+    from trackstop.packaging.formats.code import bundle  # Most models never need cloudpickle.
+
+    bundle.copy_code_paths(register, folder / "code")
+    bundle.attach_steps(holder := nn.Module(), register)
+    file = folder / "data" / "steps.pth"
+    return libraries | bundle.write_bundle(
+        holder, file, register, drops_unread=False, copies=probed.copies
+    )
 
 
 def _write_native_entry(folder: Path) -> None:
     """Have `mlflow.pytorch` load the graph through `loader.Unpickler`, so that `eval` works."""
     folder.mkdir()
     save_unzipped(_AnyCall(), folder / "model.pth")
-    (folder / "pickle_module_info.txt").write_text(manifest.loader_name())
+    (folder / "pickle_module_info.txt").write_text(manifest.module_name(loader))
 
 
 class _AnyCall:

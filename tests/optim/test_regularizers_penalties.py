@@ -447,15 +447,6 @@ def test_decaying_twice_gets_one_warning(items, optimizer, warnings, caplog):
     assert caplog.text.count("decayed twice") == warnings
 
 
-def test_an_optimizer_that_is_never_stepped_gets_one_warning(caplog):
-    model = mlp()
-    regularization = attached([NET], model, SGD(model.parameters()))
-    for _ in range(3):
-        plain_step(SGD(model.parameters(), 0.1), lambda: data_loss(model))
-        regularization.metrics()
-    assert caplog.text.count("never called") == 1
-
-
 def test_detach_leaves_nothing_behind():
     def hooks():
         owners = [*model.modules(), optimizer]

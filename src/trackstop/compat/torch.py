@@ -244,6 +244,12 @@ def write_count(tensor: Tensor) -> int | None:
     return version
 
 
+def runs_step_hooks(optimizer: object) -> bool:
+    """Whether `Optimizer.__init__` has set it up for step hooks. If unknown, `step` is wrapped."""
+    has_tables = hasattr(optimizer, "_optimizer_step_pre_hooks")
+    return has_tables and hasattr(getattr(type(optimizer), "step", None), "hooked")
+
+
 def run_hook_first(handle: RemovableHandle) -> None:
     """Put an optimizer's step hook before the others. torch has no `prepend=` for these."""
     try:

@@ -9,7 +9,7 @@ from transformers import Trainer
 
 from trackstop.controllers.decay import Schedule
 from trackstop.optim import schedulers
-from trackstop.optim.optimizers import bare
+from trackstop.optim.optimizers import layers
 from trackstop.optim.rates import Decay
 
 
@@ -52,7 +52,9 @@ def with_trainers_schedule(
     if not schedulers.overwrites(scheduler):
         return decay
     stand_in = SchedulerStandIn(scheduler)
-    undo.enter_context(bare(scheduler.optimizer).register_step_pre_hook(stand_in.remember_rates))
+    undo.enter_context(
+        layers(scheduler.optimizer)[-1].register_step_pre_hook(stand_in.remember_rates)
+    )
     for holder in (trainer, trainer.callback_handler):  # The second shows it to other callbacks.
         holder.lr_scheduler = stand_in
         undo.callback(setattr, holder, "lr_scheduler", scheduler)

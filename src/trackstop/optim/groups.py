@@ -1,11 +1,13 @@
 """Reading and writing the learning rates of parameter groups, be they numbers or tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from trackstop.compat.torch import write_count
+from trackstop.optim.optimizers import is_optimizer, layers
 
 
 class ParameterGroups:
@@ -13,6 +15,7 @@ class ParameterGroups:
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
+        self._inner = [list(filter(is_optimizer, layers(each)[1:])) for each in optimizers]
         # For each rate on a GPU, by its id: its write count when it was last known, and its value.
         self._known: dict[int, tuple[int | None, float]] = {}
 
@@ -27,15 +30,22 @@ class ParameterGroups:
 
     def write_rates(self, rates: Sequence[float]) -> None:
         """Set the rates of the first groups. A tensor is filled, since a graph may hold it."""
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        for group, rate in zip(groups, rates, strict=False):
-            present = group["lr"]
-            if isinstance(present, Tensor):
-                present.fill_(rate)
-                if not present.is_cpu:
-                    self._known[id(present)] = write_count(present), rate
-            elif present is not None:
-                group["lr"] = float(rate)
+        start = 0
+        for optimizer, inner in zip(self._optimizers, self._inner, strict=True):
+            # Loading a state dict, as Accelerate does, may leave each layer with groups of its own.
+            for layer in (optimizer, *inner):
+                for group, rate in zip(layer.param_groups, rates[start:], strict=False):
+                    self._write(group, rate)
+            start += len(optimizer.param_groups)
+
+    def _write(self, group: dict[str, Any], rate: float) -> None:
+        present = group["lr"]
+        if isinstance(present, Tensor):
+            present.fill_(rate)
+            if not present.is_cpu:
+                self._known[id(present)] = write_count(present), rate
+        elif present is not None:
+            group["lr"] = float(rate)
 
     def _as_float(self, rate: float | Tensor | None) -> float:
         if rate is None:  # Adafactor may have no rate at all.

@@ -1,4 +1,4 @@
-"""Optimizers as they come: wrapped by a framework, or subclassed."""
+"""Optimizers as they come: wrapped, subclassed, or written from scratch."""
 
 import inspect
 from collections.abc import Callable
@@ -6,12 +6,54 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+_FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
-def bare(optimizer: Any) -> Any:
-    """The optimizer inside the wrappers of Accelerate and Lightning; anything else as it is."""
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = optimizer.optimizer
+
+def is_optimizer(value: object) -> bool:
+    """Whether it can be stepped and has parameter groups. It need not be an `Optimizer`."""
+    if isinstance(value, type) or not callable(getattr(value, "step", None)):
+        return False
+    return isinstance(getattr(value, "param_groups", None), list | tuple)
+
+
+def without_framework(optimizer: Any) -> Any:
+    """The user's own object: the wrappers of Accelerate and Lightning add no state to it."""
+    while type(optimizer).__module__.partition(".")[0] in _FRAMEWORKS:
+        if not is_optimizer(inner := getattr(optimizer, "optimizer", None)):
+            break
+        optimizer = inner
     return optimizer
+
+
+def layers(optimizer: Any) -> list[Any]:
+    """The user's object, and then each optimizer that the one before it wraps.
+
+    An object wraps an optimizer if that is the only one among its attributes, and trains the same
+    parameters. One that divides the parameters among several counts as the innermost.
+    """
+    found = [without_framework(optimizer)]
+    while True:
+        outer = found[-1]
+        values = getattr(outer, "__dict__", {}).values()
+        held = {id(each): each for each in map(without_framework, filter(is_optimizer, values))}
+        inner = [each for each in held.values() if each not in found]
+        if len(inner) != 1 or (is_optimizer(outer) and _trained(outer) != _trained(inner[0])):
+            return found
+        found += inner
+
+
+def with_groups(optimizer: Any) -> Any:
+    """The outermost layer that has parameter groups; `optimizer` itself if none has."""
+    return next(filter(is_optimizer, layers(optimizer)), optimizer)
+
+
+def are_same(one: object, other: object) -> bool:
+    """Whether the two are one optimizer, or wrappers of one."""
+    return layers(one)[-1] is layers(other)[-1]
+
+
+def _trained(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
 def is_built_in(optimizer: Optimizer) -> bool:

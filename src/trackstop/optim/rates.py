@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from torch.utils.hooks import RemovableHandle
 
 from trackstop.controllers.decay import (
     Cut,
@@ -28,8 +26,8 @@ from trackstop.controllers.decay import (
 from trackstop.events import Event, RateChanged
 from trackstop.optim import schedulers
 from trackstop.optim.groups import ParameterGroups
-from trackstop.optim.optimizers import bare, is_inner_step, overrides_step
 from trackstop.optim.rate_state import GroupRate, SavedRates
+from trackstop.optim.steps import StepObserver
 
 Decay: TypeAlias = ExponentialDecay | PlateauDecay | LinearWarmup | Schedule | LRScheduler
 """One item of `decay=`."""
@@ -56,17 +54,14 @@ class _Managed:
 
     scheduler: Scheduler
     every: str
+    optimizer: Optimizer | None
     position: int = 0  # Where trackstop left it. At any other, the script has stepped it.
     stepped_by_user: bool = False
     before_first_step: Mapping[str, Any] | None = None  # The state of `Rates` at that moment.
 
 
 class Rates:
-    """The learning rates of a run's optimizers. Torch schedulers come wrapped in a `Schedule`.
-
-    Attributes:
-        steps_taken: How often this process has stepped any of the optimizers.
-    """
+    """The learning rates of a run's optimizers. Torch schedulers come wrapped in a `Schedule`."""
 
     def __init__(
         self,
@@ -79,17 +74,19 @@ class Rates:
         self._epoch_cuts = [item.cut for item in decay if isinstance(item, ExponentialDecay)]
         self._has_cuts = any(isinstance(item, ExponentialDecay | PlateauDecay) for item in decay)
         self._warmup = next((item for item in decay if isinstance(item, LinearWarmup)), None)
-        self._managed = [_Managed(s.scheduler, s.every) for s in decay if isinstance(s, Schedule)]
-        self._overrides_step = [overrides_step(optimizer) for optimizer in optimizers]
+        self._managed = [
+            _Managed(item.scheduler, item.every, schedulers.driven_by(item.scheduler, optimizers))
+            for item in decay
+            if isinstance(item, Schedule)
+        ]
         self._rates: list[GroupRate] = []
         self._applied: list[float] = []  # Each rate's `applied`, to compare in one go at each step.
         self._last_trained: list[float] | None = None
         self._steps = [0 for _ in optimizers]  # Counted only for a warm-up or per-step scheduler.
-        self._hooks: list[RemovableHandle] = []
+        self._unsubscribe: Callable[[], None] | None = None
         self._warned_of_undone_cuts = False
-        self.steps_taken = 0
 
-    def attach(self) -> None:
+    def attach(self, steps: StepObserver) -> None:
         """Start watching the optimizers, and set the first rate of a warm-up."""
         self._remember_positions()
         self._adopt_user_changes()
@@ -97,17 +94,21 @@ class Rates:
         moments = [managed.every for managed in self._managed]
         if moments == ["epoch"] and not any(self._applied):
             _log.warning(_STARTS_AT_ZERO)
-        for optimizer in self._optimizers:
-            self._hooks.append(optimizer.register_step_pre_hook(_uncompiled(self._before_step)))
-            if self._warmup or "step" in moments:
-                self._hooks.append(optimizer.register_step_post_hook(_uncompiled(self._after_step)))
+        counts_steps = self._warmup or "step" in moments
+        self._unsubscribe = steps.subscribe(
+            before=self._before_step,
+            after=self._after_step if counts_steps else None,
+            needed_by="the warm-up or per-step scheduler in decay=" if counts_steps else None,
+        )
 
     def detach(self) -> None:
-        """Remove the hooks. A warm-up that was cut short does not leave the rates low."""
-        if self._hooks and self._warmup and self._groups.read_rates() == self._applied:
+        """Stop watching. A warm-up that was cut short does not leave the rates low."""
+        unsubscribe, self._unsubscribe = self._unsubscribe, None
+        if unsubscribe is None:
+            return
+        unsubscribe()
+        if self._warmup and self._groups.read_rates() == self._applied:
             self._groups.write_rates([rate.full for rate in self._rates])
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def trained(self) -> tuple[float, ...]:
         """The rates of the latest step; the present ones if there was none since the last call."""
@@ -166,17 +167,14 @@ class Rates:
     def _before_step(self, *_: object) -> None:
         self._adopt_user_changes()
         self._last_trained = self._applied
-        self.steps_taken += 1
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer) -> None:
         index = self._optimizers.index(optimizer)
-        if self._overrides_step[index] and is_inner_step(optimizer):
-            return
         was_warming_up = self._warmup is not None and self._warmup.share(self._steps[index]) < 1
         self._steps[index] += 1
         self._adopt_user_changes()
         for managed in self._managed:
-            due = managed.every == "step" and bare(managed.scheduler.optimizer) is optimizer
+            due = managed.every == "step" and managed.optimizer is optimizer
             if due and not self._is_stepped_by_user(managed):
                 if max(self._steps) == 1:
                     managed.before_first_step = copy.deepcopy(self.state_dict())
@@ -287,16 +285,3 @@ class Rates:
         if culprits:
             self._warned_of_undone_cuts = True
             _log.warning(_CUTS_UNDONE, culprits[0])
-
-
-def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
-    """Keep a hook out of a compiled optimizer step, at no cost to one that is not compiled."""
-    untraced = torch.compiler.disable(hook)
-
-    def call(*args: object) -> None:
-        if torch.compiler.is_compiling():
-            untraced(*args)
-        else:
-            hook(*args)
-
-    return call

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import (
 
 from trackstop.compat.torch import inner_schedulers, sequential_milestones
 from trackstop.controllers.decay import Schedule, Scheduler
-from trackstop.optim.optimizers import bare
+from trackstop.optim.optimizers import are_same
 
 # StepLR never runs out of drops; those that take the rate below this share bring no more gains.
 _SMALLEST_USEFUL_SHARE = 1e-3
@@ -93,6 +93,12 @@ def _drops_of_stages(scheduler: SequentialLR, after: float, until: float) -> int
     )
 
 
+def driven_by(scheduler: object, optimizers: Sequence[Optimizer]) -> Optimizer | None:
+    """The one that it was made for, be it through a wrapper or for what that one wraps."""
+    own = getattr(scheduler, "optimizer", None)
+    return next((each for each in optimizers if are_same(own, each)), None)
+
+
 def attached_to(optimizers: Sequence[Optimizer]) -> list[Scheduler]:
     """The outermost live schedulers of these optimizers. It searches the heap: keep the answer.
 
@@ -105,7 +111,7 @@ def attached_to(optimizers: Sequence[Optimizer]) -> list[Scheduler]:
         return []
     # By type, since isinstance would evaluate every lazy proxy that it meets.
     live = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-    attached = [each for each in live if bare(getattr(each, "optimizer", None)) in optimizers]
+    attached = [each for each in live if driven_by(each, optimizers) is not None]
     nested = [inner for each in attached for inner in inner_schedulers(each)]
     return [each for each in attached if each not in nested]
 

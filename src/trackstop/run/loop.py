@@ -61,7 +61,7 @@ class Loop(LoopState):
         while axis.next_step < limit and self.state.stopped is None:
             if not position.in_epoch:
                 self._begin_epoch(position.next_epoch, None)
-            self._optimizer_steps_before = self._rates.steps_taken
+            self._optimizer_steps_before = self._optimizer_steps.count
             self.loop_step = axis.begin_step()
             yield self.loop_step
             self._end_step()
@@ -94,6 +94,8 @@ class Loop(LoopState):
             self._stop_catching_up()
         if not self.position.has_loop:
             self._warn_of_plain_step_loop(step)
+        is_first_outside_loop = not self.position.has_loop and self.state.checks == 0
+        self._optimizer_steps.require_seen(may_be_baseline=is_first_outside_loop)
         with self.signals.deferred():
             self._judge(metrics, self.axis.step if step is None else step, outside_events)
             self.position.count_check()
@@ -189,7 +191,7 @@ class Loop(LoopState):
         if self.recorder:
             self.recorder.limit(limit, unit)
         if first and self._rates_before_first_check:  # The checks so far were only a baseline.
-            if self._rates.steps_taken == 0:
+            if self._optimizer_steps.count == 0:
                 self._rates.load_state_dict(self._rates_before_first_check)
             with self.signals.deferred():
                 self._save_resume_state()
@@ -216,6 +218,7 @@ class Loop(LoopState):
 
     def _begin_epoch(self, epoch: int, limit: int | None) -> None:
         self.position.begin_epoch(epoch)
+        self._optimizer_steps.note_weights()
         self.options.regularization.set_epoch(epoch)
         self.listeners.notify(EpochStarted(epoch, limit))
 

@@ -13,6 +13,7 @@ from trackstop.journal.points import SeriesState
 from trackstop.model.observer import CallObserver
 from trackstop.model.ranks import Ranks
 from trackstop.optim.rates import Rates
+from trackstop.optim.steps import StepObserver
 from trackstop.run import settings
 from trackstop.run.best_model import BestModel
 from trackstop.run.listeners import Listeners
@@ -58,6 +59,7 @@ class LoopState:
         self.state = self.options.controllers.start()
         self.classic_state: dict[str, Any] = {}
         self.best_model = BestModel(self.options, self.ranks, self.checkpoints)
+        self._optimizer_steps = StepObserver(self.options.optimizers)
         self._rates = Rates(self.options.optimizers, self.options.decay, self._on_rate_event)
         self._rates_before_first_check: Mapping[str, Any] | None = None
         self._resumed_points: SeriesState | None = None
@@ -74,18 +76,21 @@ class LoopState:
         self.best_model.attach(observer)
         for optimizer in options.optimizers:
             hooks.enter_context(settings.remembering_initial(optimizer))
+        hooks.callback(self._optimizer_steps.detach)
+        self._optimizer_steps.attach()
         hooks.callback(self._rates.detach)
-        self._rates.attach()
+        self._rates.attach(self._optimizer_steps)
         hooks.callback(options.regularization.detach)
-        options.regularization.attach(observer)
+        options.regularization.attach(observer, self._optimizer_steps)
         options.regularization.set_epoch(0)
+        self._optimizer_steps.note_weights()
         if self.resumable and self.ranks.lead:
             options.warn_of_unsaved(self._rates.unmanaged_schedulers)
 
     def progress(self) -> Progress:
         """The counters so far."""
         before = self._optimizer_steps_before
-        is_trained = before is not None and self._rates.steps_taken > before
+        is_trained = before is not None and self._optimizer_steps.count > before
         return Progress(
             position=self.position.saved(),
             steps=self.axis.saved(step_is_trained=is_trained),
@@ -153,6 +158,7 @@ class LoopState:
         self._rates.load_state_dict(progress["rates"])
         self.best_model.load_state_dict(progress["inputs"])
         self.options.regularization.set_epoch(self.position.epoch)
+        self._optimizer_steps.note_weights()
 
     def _stop_catching_up(self) -> None:
         self.position.stop_catching_up()

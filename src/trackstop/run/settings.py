@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from trackstop.controllers.decay import Schedule
 from trackstop.controllers.stopping import AllOf
 from trackstop.optim import schedulers
+from trackstop.optim.optimizers import is_optimizer, layers
 
 Settings = dict[str, object]
 
@@ -18,7 +20,7 @@ Settings = dict[str, object]
 _before_and_after: WeakKeyDictionary[Optimizer, tuple[Settings, Settings]] = WeakKeyDictionary()
 
 
-def describe(option: str, items: Sequence[object]) -> Settings:
+def describe(option: str, items: Sequence[Any]) -> Settings:
     """`stop` names the first item and `stop.patience` is its setting; the next is `stop.1`."""
     params: Settings = {}
     for index, item in enumerate(items):
@@ -29,7 +31,7 @@ def describe(option: str, items: Sequence[object]) -> Settings:
             item = item.scheduler
         elif isinstance(item, AllOf):
             settings = describe("rule", item.rules)
-        elif isinstance(item, Optimizer):
+        elif is_optimizer(item):
             settings = _initial_settings(item)
         elif dataclasses.is_dataclass(item):
             settings = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
@@ -58,8 +60,9 @@ def _initial_settings(optimizer: Optimizer) -> Settings:
 def _settings(optimizer: Optimizer) -> Settings:
     """The first group's, and where a later one differs, `group1.lr` and the like."""
     settings: Settings = {}
+    names = {name: None for each in layers(optimizer) for name in getattr(each, "defaults", ())}
     for index, group in enumerate(optimizer.param_groups):
-        for name in optimizer.defaults:
+        for name in names:
             value = _plain(group.get(f"initial_{name}", group.get(name)))
             if index == 0 or value != settings[name]:
                 settings[f"group{index}.{name}" if index else name] = value

@@ -17,7 +17,7 @@ from trackstop.controllers.protocol import StopRule
 from trackstop.controllers.stopping import EarlyStopping, leaves
 from trackstop.errors import require
 from trackstop.optim import schedulers
-from trackstop.optim.optimizers import bare
+from trackstop.optim.optimizers import is_optimizer, with_groups
 from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularization, Regularizer
 from trackstop.packaging.options import Register
@@ -32,7 +32,7 @@ class TrainingOptions:
     """What is trained, and by which rules. Building it validates them, and changes nothing.
 
     Attributes:
-        objects: The model, the optimizers without any wrapper, and the objects of `state=`.
+        objects: The model, the optimizers, and the objects of `state=`.
         params: The user's params, and the settings of all of these.
         setting_params: Those of the settings that no param of the user's has the key of.
         secrets: The secrets among the user's params, which a command line may repeat.
@@ -59,9 +59,9 @@ class TrainingOptions:
         expected = "a torch.nn.Module; put several in a torch.nn.ModuleDict"
         require(isinstance(model, torch.nn.Module), "model", type(model), expected)
         self.model = model
-        self.optimizers: list[Optimizer] = [bare(each) for each in as_list(optimizer)]
+        self.optimizers: list[Optimizer] = [with_groups(each) for each in as_list(optimizer)]
         for each in self.optimizers:
-            require(isinstance(each, Optimizer), "optimizer", each, "a torch optimizer, or a list")
+            require(is_optimizer(each), "optimizer", each, "a torch optimizer, or a list")
         decays: list[Decay] = as_list(decay)
         self.decay = [_as_controller(each) for each in decays]
         self._stepped_each_epoch_by_default = [
@@ -183,7 +183,7 @@ class TrainingOptions:
 
     def _require_sound_schedule(self, schedule: Schedule) -> None:
         scheduler, name = schedule.scheduler, type(schedule.scheduler).__name__
-        ours = bare(scheduler.optimizer) in self.optimizers
+        ours = schedulers.driven_by(scheduler, self.optimizers) is not None
         require(ours, "decay", name, "a scheduler of an optimizer that is given to ts.track")
         if isinstance(scheduler, ReduceLROnPlateau):
             mode = self.controllers.mode

@@ -1,14 +1,13 @@
 """Noticing a validation pass that ran with dropout still on."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from trackstop.model.observer import CallObserver
 from trackstop.optim.regularizers.selection import Place, layers
+from trackstop.optim.steps import StepObserver
 
 _DROPOUT_LAYERS = (
     nn.Dropout,
@@ -47,13 +46,10 @@ class EvalWatch:
         self._saw_eval_pass = False
         self._watches_backward = True
 
-    def attach(
-        self, observer: CallObserver, optimizers: Sequence[Optimizer], undo: ExitStack
-    ) -> None:
+    def attach(self, observer: CallObserver, steps: StepObserver, undo: ExitStack) -> None:
         """Start watching; closing `undo` ends it."""
         undo.callback(observer.subscribe_to_outputs(self._path, self._on_output))
-        for optimizer in optimizers:
-            undo.enter_context(optimizer.register_step_post_hook(self._forget_passes))
+        undo.callback(steps.subscribe(after=self._forget_passes))
 
     def validated_in_training_mode(self) -> bool:
         """Give the verdict on the passes since the last training step, and start afresh."""

@@ -21,6 +21,7 @@ from trackstop.optim.regularizers.max_norm import MaxNorm
 from trackstop.optim.regularizers.penalties import L1, Penalty
 from trackstop.optim.regularizers.selection import Weight, refuse
 from trackstop.optim.regularizers.steps import Group, Plan, StepHooks
+from trackstop.optim.steps import StepObserver
 
 logger = logging.getLogger("trackstop")
 
@@ -58,18 +59,24 @@ class Regularization:
         self._undo = ExitStack()
         self._unwatch = ExitStack()  # Apart, because the watch ends once it has warned.
         self._warned: set[str] = set()
-        self._last_norm: float | None = None
 
-    def attach(self, observer: CallObserver | None = None) -> None:
-        """Install the hooks. Without the run's `observer`, the model gets one of its own."""
+    def attach(
+        self, observer: CallObserver | None = None, steps: StepObserver | None = None
+    ) -> None:
+        """Install the hooks. Without the run's observers, it makes its own."""
         self.detach()
+        if steps is None:
+            steps = StepObserver(self._optimizers)
+            if self._steps or self._watch:
+                steps.attach()
+                self._undo.callback(steps.detach)
         for hooks in self._steps:
-            hooks.attach(self._undo)
+            hooks.attach(steps, self._undo)
         for dropout in self._dropouts:
             dropout.attach(self._undo)
         if self._watch:
             observer = observer or CallObserver(self._model)
-            self._watch.attach(observer, self._optimizers, self._unwatch)
+            self._watch.attach(observer, steps, self._unwatch)
         self._warn_if_decayed_twice()
 
     def detach(self) -> None:
@@ -98,7 +105,6 @@ class Regularization:
         weights = [w for w in selection.tensors(self._measured) if not is_lazy(w)]
         norm = math.sqrt(total(weights, lambda w: (w * w.conj()).real).item())
         zeros = total(weights, lambda w: w == 0).item()
-        self._warn_if_never_stepped(norm)
         count = max(1, sum(weight.numel() for weight in weights))
         return {"penalty": float(penalty), "weight_norm": norm, "zero_share": zeros / count}
 
@@ -167,15 +173,6 @@ class Regularization:
                 "and too poor. Call model.eval() before validating, and model.train() after."
             )
             self._unwatch.close()
-
-    def _warn_if_never_stepped(self, norm: float) -> None:
-        weights_changed = self._last_norm is not None and norm != self._last_norm
-        self._last_norm = norm
-        if weights_changed and self._steps and not any(hooks.stepped for hooks in self._steps):
-            self._warn(
-                "The weights change, but step() of the optimizer given to track() is never called, "
-                "so regularize= has no effect. Pass the optimizer whose step() runs."
-            )
 
 
 def _reshard(model: nn.Module) -> None:

@@ -10,21 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from trackstop.compat.torch import (
-    add_all,
-    clamp_all,
-    multiply_all,
-    run_hook_first,
-    scaled_signs,
-)
+from trackstop.compat.torch import add_all, clamp_all, multiply_all, scaled_signs
 from trackstop.errors import TrackstopError
 from trackstop.model.shards import is_sharded, local
-from trackstop.optim.optimizers import is_built_in, is_inner_step, overrides_step
+from trackstop.optim.optimizers import is_built_in
 from trackstop.optim.regularizers.max_norm import MaxNorm, Units
 from trackstop.optim.regularizers.penalties import Penalty
+from trackstop.optim.steps import Arguments, StepObserver
 
 Group = dict[str, Any]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Elements per foreach call. It bounds the temporary memory; on a CPU it also keeps that in cache.
 _CPU_BATCH, _DEVICE_BATCH = 1 << 18, 1 << 26
@@ -49,21 +43,21 @@ class StepHooks:
     def __init__(self, plan: Plan, optimizer: Optimizer) -> None:
         self._plan = plan
         self._optimizer = optimizer
-        self._overrides_step = overrides_step(optimizer)
         self._batch_skipped = False
-        self.stepped = False
 
-    def attach(self, undo: ExitStack) -> None:
-        """Install the hooks; closing `undo` removes them."""
-        if self._plan.gradients:
-            undo.enter_context(self._optimizer.register_step_pre_hook(self._before))
-        handle = undo.enter_context(self._optimizer.register_step_post_hook(self._after))
-        run_hook_first(handle)  # Later hooks may change the rate, or average the weights.
+    def attach(self, steps: StepObserver, undo: ExitStack) -> None:
+        """Follow the steps; closing `undo` ends it."""
+        before = self._before if self._plan.gradients else None
+        undo.callback(
+            steps.subscribe(
+                before=before, after=self._after, moves_weights=True, needed_by="regularize="
+            )
+        )
 
     def _before(
-        self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if self._overrides_step and is_inner_step(self._optimizer):
+        if optimizer is not self._optimizer:
             return None
         # A closure clears and recomputes the gradients, so the penalty has to follow it.
         if callable(kwargs.get("closure")):
@@ -111,10 +105,11 @@ class StepHooks:
                 _add_gradient(batch, l1 * factor, 2 * l2 * factor, scale)
 
     @torch.no_grad()
-    def _after(self, optimizer: Optimizer, *_: object) -> None:
-        self.stepped = True
+    def _after(self, optimizer: Optimizer) -> None:
+        if optimizer is not self._optimizer:
+            return
         skipped, self._batch_skipped = self._batch_skipped, False
-        if skipped or (self._overrides_step and is_inner_step(optimizer)):
+        if skipped:
             return
         for penalty, selected in self._plan.shrinks:
             strength: float | Tensor = penalty.coefficients[0] * penalty.share(selected)

@@ -21,6 +21,7 @@ from .controllers.trend import TrendStopping as TrendStopping
 from .errors import TrackstopError as TrackstopError
 from .events import Result as Result
 from .model.ranks import Weighted as Weighted
+from .optim.averaging import Average as Average
 from .optim.regularizers import L1 as L1
 from .optim.regularizers import L2 as L2
 from .optim.regularizers import Dropout as Dropout

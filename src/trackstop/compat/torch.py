@@ -296,6 +296,15 @@ def add_all(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) ->
         target.add_(term, alpha=alpha)
 
 
+def lerp_all(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    """Move each target by the share `weight` towards its end, in place."""
+    if foreach_lerp := getattr(torch, "_foreach_lerp_", None):
+        foreach_lerp(targets, ends, weight)
+        return
+    for target, end in zip(targets, ends, strict=True):
+        target.lerp_(end, weight)
+
+
 def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> Sequence[Tensor]:
     """Each tensor times `factor`, as new tensors."""
     if foreach_mul := getattr(torch, "_foreach_mul", None):

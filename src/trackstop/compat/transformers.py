@@ -4,8 +4,9 @@ import inspect
 import sys
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
@@ -52,6 +53,34 @@ def loop_methods(trainer: "Trainer | None") -> LoopMethods | None:
             )
             return None
     return methods
+
+
+def resumed_checkpoint() -> Path | None:
+    """The folder that the Trainer whose hook is running resumes from. Hooks are not told."""
+    from transformers import Trainer
+
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        folder = frame.f_locals.get("resume_from_checkpoint")
+        if isinstance(frame.f_locals.get("self"), Trainer) and isinstance(folder, str | Path):
+            return Path(folder)
+    return None
+
+
+def checkpoint_method(trainer: "Trainer") -> str | None:
+    """The name of the method that writes each checkpoint. On SIGTERM, no hook hears of it."""
+    for name in ("_get_output_dir", "_save_checkpoint"):
+        if not hasattr(trainer, name):
+            warn_missing("Transformers", f"Trainer.{name}", "the average starts anew at a resume")
+            return None
+    return "_save_checkpoint"
+
+
+def checkpoint_folder(trainer: "Trainer", trial: Any) -> Path:
+    """Where the method of `checkpoint_method` writes, if it is called now."""
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+    name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+    return Path(trainer._get_output_dir(trial=trial), name)
 
 
 def take_over_ending(logger: "TrainerCallback") -> bool:

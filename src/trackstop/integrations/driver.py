@@ -4,7 +4,7 @@ import inspect
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
@@ -13,6 +13,8 @@ from trackstop.controllers.combined import as_list
 from trackstop.controllers.stopping import leaves, require_rules
 from trackstop.errors import TrackstopError, require, require_choice
 from trackstop.events import Result
+from trackstop.optim.averaging import require_average
+from trackstop.run.lifecycle import Lifecycle
 from trackstop.run.params import flatten
 from trackstop.run.run import Run
 from trackstop.run.track import track
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 # These are checked against the model, the optimizer and the params, which arrive with training.
-_CHECKED_AT_START = ("stop", "decay", "regularize")
+_CHECKED_AT_START = ("stop", "decay", "regularize", "average")
 
 
 class Driver:
@@ -91,7 +93,7 @@ class Driver:
         return bool(client.get_experiment(client.get_run(run_id).info.experiment_id).name == wanted)
 
     def load(self, state: Mapping[str, Any] | None) -> None:
-        """Prepare for a training, which resumes if `state` is given."""
+        """Prepare for a training, which resumes if `state` is given. It may have an "average"."""
         self.loaded = state if self._resume else None
         self.last_run = self.last_result = None
         self._state_between_runs = dict(self.loaded or {})
@@ -100,7 +102,19 @@ class Driver:
         """Plain data for the framework's checkpoint. "host" is the run of its MLflow logger."""
         if self.run is None:
             return self._state_between_runs
-        return {"run": self.run.state_dict(), "host": self._logger_run}
+        return {"run": _lifecycle(self.run).state_dict(), "host": self._logger_run}
+
+    def average(self) -> Mapping[str, Any] | None:
+        """What the checkpoint needs beside `state`, with `average=`. Every rank calls it."""
+        if self.run:
+            return _lifecycle(self.run).loop.portable_average(gather=True)
+        if self.last_run:  # It may have ended by an error of this rank's alone.
+            return _lifecycle(self.last_run).loop.portable_average()
+        return None
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block for a validation: with `average=`, the model holds the average in it."""
+        return self.run.averaged() if self.run and self.options.get("average") else nullcontext()
 
     @property
     def checkpoint_logger_run(self) -> str | None:
@@ -129,7 +143,10 @@ class Driver:
         merged["params"] = flatten("params", params) | flatten("params", merged.get("params"))
         run = track(model, optimizer, **merged)
         if self.loaded:
-            run.load_state_dict(self.loaded["run"])
+            state = self.loaded["run"]
+            if average := self.loaded.get("average"):
+                state = {**state, "average": average}
+            run.load_state_dict(state)
         handler = signal.getsignal(signal.SIGTERM)
         try:
             self.run = run._enter(has_block=False)
@@ -144,7 +161,7 @@ class Driver:
             if own_monitor := getattr(rule, "monitor", None):
                 self.watched.append(own_monitor)
         self._logger_run = options.get("run_id")
-        self.loaded = None
+        self.loaded, self._state_between_runs = None, {}
 
     def reach(self, epoch: int, limit: int | None) -> bool:
         """Follow the framework into an epoch, and return whether training should stop."""
@@ -175,7 +192,8 @@ class Driver:
 
     def check(self, metrics: Mapping[str, Any]) -> bool:
         """Judge a validation, and return whether training should stop."""
-        return self.run is not None and self.run.check(metrics).should_stop
+        with self.averaged():  # The monitor may have been logged only after the validation.
+            return self.run is not None and self.run.check(metrics).should_stop
 
     def end(self, error: BaseException | None = None) -> None:
         """Close the run, if one is open."""
@@ -190,6 +208,10 @@ class Driver:
             self.last_run, self.last_result = run, run.result
 
 
+def _lifecycle(run: Run) -> Lifecycle:
+    return run._entered("state_dict")  # noqa: SLF001
+
+
 def _validate(options: Mapping[str, Any]) -> None:
     """Raise now for whatever can be known without the model. Building a run starts nothing."""
     known = inspect.signature(track).parameters.keys() - {"model", "optimizer", "state"}
@@ -198,6 +220,7 @@ def _validate(options: Mapping[str, Any]) -> None:
     checkable = {key: value for key, value in options.items() if key not in _CHECKED_AT_START}
     track(torch.nn.Identity(), **checkable)
     require_rules("stop", as_list(options.get("stop")))
+    require_average(options.get("average"))
 
 
 def numeric(metrics: Mapping[str, Any]) -> dict[str, SupportsFloat]:

@@ -55,6 +55,7 @@ class TrackstopCallback(EarlyStopping):
         self._driver = Driver({"monitor": "val_loss", **options}, resume)
         self.monitor = self._driver.options["monitor"]
         self._undo = ExitStack()
+        self._validation = ExitStack()  # Open while the module holds its average.
         self._logger: SharedLogger | None = None
         self._probe: InputProbe | None = None
         # Lightning never drops a metric, so a new value is known by being another tensor.
@@ -78,8 +79,9 @@ class TrackstopCallback(EarlyStopping):
         return "trackstop"
 
     def state_dict(self) -> dict[str, Any]:
-        """The run's identity and counters, without weights."""
-        return self._driver.state()
+        """The run's identity and counters, and with `average=` the average of the weights."""
+        average = self._driver.average()
+        return self._driver.state() | ({"average": average} if average else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have this `fit` go on with the checkpoint's run."""
@@ -101,6 +103,11 @@ class TrackstopCallback(EarlyStopping):
         """Open the run, now that the optimizers and any checkpoint are loaded."""
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
+        if self._driver.options.get("average") and not trainer.enable_validation:
+            raise ValueError(
+                "average= keeps the average that validation has scored, and this fit has no "
+                "validation. Give it a validation_step and a validation loader."
+            )
         options: dict[str, Any] = self._logger.options() if self._logger else {}
         model: nn.Module = pl_module
         if register := self._driver.options.get("register"):
@@ -137,8 +144,9 @@ class TrackstopCallback(EarlyStopping):
             best_model.note_validation()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Remember the monitor's value from before this validation."""
+        """Remember the monitor's value from before this validation, and put in the average."""
         self._old_monitor = trainer.callback_metrics.get(self.monitor)
+        self._validation.enter_context(self._driver.averaged())
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """What is logged from here on belongs to the check."""
@@ -150,8 +158,9 @@ class TrackstopCallback(EarlyStopping):
         if trainer.state.fn == "validate":
             self._record_afterwards(trainer, "validate/")
         self._unchecked = self._driver.end_validation()
-        if self._unchecked is not None:
-            self._check_if_new(trainer)
+        with self._validation:  # Checkpoints come next, and must have the training weights.
+            if self._unchecked is not None:
+                self._check_if_new(trainer)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Add the metrics of a `test` after `fit` to its run."""
@@ -211,6 +220,7 @@ class TrackstopCallback(EarlyStopping):
                 logger.correct_final_status()
 
     def _release(self) -> None:
+        self._validation.close()
         self._undo.close()
         self._logger = self._probe = self._old_monitor = self._unchecked = None
 

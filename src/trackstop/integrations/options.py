@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
+from trackstop.optim.averaging import Average
 from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularizer
 from trackstop.packaging.options import Register
@@ -26,6 +27,7 @@ class CallbackOptions(TypedDict, total=False):
     stop: StopRule | Sequence[StopRule] | None
     decay: Decay | Sequence[Decay] | None
     regularize: Regularizer | Sequence[Regularizer] | None
+    average: Average | None
     register: str | Register | None
     dataset: str | None
     nested: bool

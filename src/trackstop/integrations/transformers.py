@@ -22,6 +22,7 @@ with needs("transformers"):
     from transformers import TrainingArguments as Arguments
 
     from trackstop.compat.transformers import calling_trainer, loop_methods
+    from trackstop.integrations.transformers_average import keep_in_checkpoints
     from trackstop.integrations.transformers_logs import SharedLogger, outside_training
     from trackstop.integrations.transformers_schedule import with_trainers_schedule
 
@@ -101,6 +102,8 @@ class TrackstopCallback(TrainerCallback):
         self._end(TrackstopError("The previous training was left without an ending."))
         trainer = calling_trainer()
         self._driver.load(_checkpointed(state).pop(_STATE_KEY, None))
+        if self._driver.options.get("average"):
+            keep_in_checkpoints(self._driver, trainer, self._undo)
         self._first_step, self._next_epoch = state.global_step, int(state.epoch or 0)
         self._stopped, self._unchecked = False, {}
         self._logger = SharedLogger.find(trainer, self._driver) if trainer else None
@@ -168,7 +171,7 @@ class TrackstopCallback(TrainerCallback):
         options: dict[str, Any] = {}
         if self._logger and (run_id := self._logger.begin()):
             options["run_id"] = run_id
-        if given.get("stop") or given.get("register"):
+        if given.get("stop") or given.get("register") or given.get("average"):
             expected = "'epoch' or 'steps', so that there are checks"
             require(args.eval_strategy != "no", "eval_strategy", "no", expected)
         monitor = given.get("monitor", args.metric_for_best_model or "loss")
@@ -217,7 +220,7 @@ class TrackstopCallback(TrainerCallback):
         *args: object,
         **kwargs: object,
     ) -> Mapping[str, float]:
-        with self._ending_on_error():
+        with self._ending_on_error(), self._driver.averaged():
             self._driver.begin_validation()
             metrics = original(*args, **kwargs)
             logged = self._driver.end_validation() or {}

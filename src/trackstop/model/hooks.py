@@ -9,17 +9,21 @@ from torch.utils.hooks import RemovableHandle
 from trackstop.compat.torch import hook_tables
 
 
-def hide_from_copies(handle: RemovableHandle, undo: ExitStack) -> None:
+def hide_from_copies(
+    handle: RemovableHandle, undo: ExitStack, *, is_forward_hook: bool = True
+) -> None:
     """Hide the hook of `handle` from `copy.deepcopy` and pickle; closing `undo` removes the hook.
 
     Without this, an averaged copy of the model would keep the hook for good, and
     `torch.save(model)` would fail or write a file that needs trackstop. Both ask the module's
     table of hooks for ``__reduce_ex__``, and honour one that is set on the instance.
     `torch.jit.script` asks it for `values`, whereas a call of the module asks for `items`.
+    Other kinds of hook must stay among the `values`, by which torch runs them.
     """
     for table in hook_tables(handle):
         reducer = vars(table).setdefault("__reduce_ex__", _TableReducer(table))
-        vars(table)["values"] = reducer.visible_hooks
+        if is_forward_hook:
+            vars(table)["values"] = reducer.visible_hooks
         undo.callback(reducer.hide(handle.id))
     undo.callback(handle.remove)
 
@@ -62,7 +66,8 @@ class _TableReducer:
         def stop_hiding() -> None:
             self._hidden.remove(key)
             if not self._hidden:
-                del vars(self._table)["__reduce_ex__"], vars(self._table)["values"]
+                del vars(self._table)["__reduce_ex__"]
+                vars(self._table).pop("values", None)
 
         self._hidden.add(key)
         return stop_hiding

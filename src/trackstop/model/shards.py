@@ -22,6 +22,18 @@ def runs_on_all_ranks(model: torch.nn.Module) -> bool:
     return is_wrapped or any(map(is_sharded, model.parameters()))
 
 
+def is_flattened(model: torch.nn.Module) -> bool:
+    """Whether the first FSDP, which joins the weights into flat ones, wraps any part of `model`."""
+    return any(_is_a(module, "FullyShardedDataParallel") for module in model.modules())
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass, an FSDP2 module shows gathered copies in place of its parameters."""
+    for module in model.modules():
+        if _is_a(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, sharing its memory."""
     return cast("DTensor", tensor).to_local() if is_sharded(tensor) else tensor
@@ -39,6 +51,10 @@ def total(weights: Iterable[Tensor], term: Callable[[Tensor], Tensor]) -> Tensor
         return torch.zeros(())
     device = sums[0].device
     return torch.stack([each.to(device) for each in sums]).sum()
+
+
+def _is_a(module: torch.nn.Module, class_name: str) -> bool:
+    return any(kind.__name__ == class_name for kind in type(module).__mro__)
 
 
 def _across_ranks(tensor: Tensor) -> Tensor:

@@ -77,6 +77,11 @@ class BestModel:
         if self._watch:
             self._watch.note_validation()
 
+    def note_average(self) -> None:
+        """The model has been given its average, to be validated."""
+        if self._watch:
+            self._watch.note_average()
+
     def suggest_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a framework: arguments to try if the model itself is never called."""
         if self._watch:

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from trackstop.controllers import siblings
@@ -80,12 +81,35 @@ class Loop(LoopState):
                 self._end_epoch()
             self._begin_epoch(epoch, limit)
 
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Have the average in the model for the block. Blocks may be nested."""
+        averager = self.options.averager
+        if averager is None:
+            raise TrackstopError("There is no average: pass average=ts.Average() to ts.track.")
+        if averager.is_in_model:
+            yield
+            return
+        try:
+            with self.signals.deferred():
+                averager.swap_in()
+            self.best_model.note_average()
+            yield
+        finally:
+            with self.signals.deferred():
+                averager.swap_out()
+
     def check(
         self, metrics: WeightedMetrics, step: int | None, outside_events: Sequence[Event]
     ) -> Decision:
         """Judge one validation, record it, and keep the weights if they are the best."""
         if self._any_rank_terminating:
             raise Terminated
+        if self.options.averager and not self.options.averager.is_in_model:
+            raise TrackstopError(
+                "With average=, the average is what is validated and kept. Validate and call "
+                "run.check inside `with run.averaged():`. Record other scores with run.log."
+            )
         # A resume state is that of an epoch's end, unlike a checkpoint of the user's.
         is_new_epoch = self.resumable and self.position.in_epoch and not self.axis.has_loop
         if self.position.skip_check() or self.axis.repeats_check(step, is_new_epoch=is_new_epoch):
@@ -134,6 +158,8 @@ class Loop(LoopState):
             step=lead.step,
         )
         self.axis.count_check(lead.step)
+        if self.options.averager:
+            self.options.averager.count_check()
         checked, best = events[0], self.state.best
         assert isinstance(checked, Checked)
         if self.recorder:
@@ -141,7 +167,7 @@ class Loop(LoopState):
         self.best_model.on_check(best if self.state.is_best else None)
         self.listeners.notify(*events)
         if best and any(cut.rewind for cut in cuts):
-            self.best_model.restore()
+            self.restore_best()
         self._rates.after_check(checked.value, cuts)
 
     def _sibling_curves(self, step: int | None) -> list[Sequence[float]]:

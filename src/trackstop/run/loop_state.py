@@ -1,8 +1,8 @@
 """What a run's loop holds on one rank, and how that is saved and restored."""
 
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from trackstop.events import Event, RateChanged, Stopped
 from trackstop.journal.points import SeriesState
 from trackstop.model.observer import CallObserver
 from trackstop.model.ranks import Ranks
+from trackstop.model.shards import runs_on_all_ranks
 from trackstop.optim.rates import Rates
 from trackstop.optim.steps import StepObserver
 from trackstop.run import settings
@@ -83,6 +84,8 @@ class LoopState:
         hooks.callback(options.regularization.detach)
         options.regularization.attach(observer, self._optimizer_steps)
         options.regularization.set_epoch(0)
+        if options.averager:
+            options.averager.attach(self._optimizer_steps, hooks)
         self._optimizer_steps.note_weights()
         if self.resumable and self.ranks.lead:
             options.warn_of_unsaved(self._rates.unmanaged_schedulers)
@@ -123,14 +126,39 @@ class LoopState:
         if self.state.best:
             self.best_model.restore()
 
+    def restore_best(self) -> None:
+        """Put the best weights into the model. Training and the average both go on from them."""
+        with self._training_weights():
+            self.best_model.restore()
+            if self.options.averager:
+                self.options.averager.restart()
+
+    def portable_average(self, *, gather: bool = False) -> dict[str, Any] | None:
+        """The average for a checkpoint of the user's. Shards need every rank to `gather` them."""
+        averager = self.options.averager
+        with self._training_weights():
+            return averager.portable_state(gather=gather) if averager else None
+
+    @contextmanager
+    def _training_weights(self) -> Iterator[None]:
+        """Have those in the model for the block, also inside `run.averaged()`."""
+        averager = self.options.averager
+        with self.signals.deferred(), averager.set_aside() if averager else nullcontext():
+            yield
+
     def _on_rate_event(self, event: Event) -> None:
         if self.recorder and isinstance(event, RateChanged):
             self.recorder.rate_changed(event)
         self.listeners.notify(event)
 
     def _save_resume_state(self) -> None:
-        if self.resumable:
-            self.checkpoints.save_state(self.progress())
+        if not self.resumable:
+            return
+        with self._training_weights():
+            progress, averager = dict(self.progress()), self.options.averager
+            if averager and (self.ranks.lead or runs_on_all_ranks(self.options.model)):
+                progress["average"] = averager.state_dict()  # Saved wherever the weights are.
+            self.checkpoints.save_state(progress)
 
     def _load_resume_state(self, *, provisional: bool) -> None:
         """Load the user's objects and the counters, if an epoch had been saved."""
@@ -138,7 +166,11 @@ class LoopState:
             return
         progress = read_progress(stored.progress, stored.format)
         had_loop = bool(progress["position"]["limits"])
-        self.options.objects.restore(stored, provisional=provisional and had_loop)
+        with self._training_weights():
+            self.options.objects.restore(stored, provisional=provisional and had_loop)
+            average = stored.common["progress"].get("average")
+            if self.options.averager and average:
+                self.options.averager.load_state_dict(average)
         keep_stop = progress["stop_params"] == self.options.stop_params
         stopped = keep_stop and progress["controllers"]["stopped"] is not None
         self.position.resume(progress["position"], stopped=stopped)

@@ -1,7 +1,7 @@
 """A run's own counters as plain data, for a resume state or a checkpoint of the user's."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from trackstop.journal.points import SeriesState
 from trackstop.run.position import SavedPosition
@@ -59,6 +59,7 @@ class RunState(TypedDict):
         format: The version of this layout.
         bookmark: The run's identity; on rank 0 only.
         progress: Its counters.
+        average: With `average=`, the average of the weights.
 
     Example:
         >>> torch.save({"model": model.state_dict(), "run": run.state_dict()}, "last.pt")
@@ -68,6 +69,7 @@ class RunState(TypedDict):
     format: int
     bookmark: Bookmark | None
     progress: Progress
+    average: NotRequired[Mapping[str, Any]]
 
 
 def read_progress(stored: Mapping[str, Any], format: int) -> Progress:

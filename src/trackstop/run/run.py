@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
 
@@ -128,6 +129,17 @@ class Run(Tracker):
         require_int("n", n, 0)
         return self._inside("steps").loop.steps(int(n))
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds the average of `average=`. Validate and check in it.
+
+        However the block is left, the model gets its training weights back, bit for bit.
+
+        Example:
+            >>> with run.averaged():  # doctest: +SKIP
+            ...     run.check(val_loss=evaluate(model))
+        """
+        return self._inside("averaged").loop.averaged()
+
     def restore_best(self) -> None:
         """Put the best weights into the model now, as leaving the block will. All ranks call it.
 
@@ -138,8 +150,7 @@ class Run(Tracker):
         loop = self._inside("restore_best").loop
         if loop.state.best is None:
             raise TrackstopError("There is no best to restore yet: no check has counted as one.")
-        with loop.signals.deferred():
-            loop.best_model.restore()
+        loop.restore_best()
 
     @property
     def epoch(self) -> int:
@@ -175,12 +186,17 @@ class Run(Tracker):
     def state_dict(self) -> RunState:
         """The run's identity and counters as plain data, for a checkpoint that is not trackstop's.
 
-        It can be taken after the block too. Only rank 0's can be loaded. It holds no weights.
+        It can be taken after the block too. Only rank 0's can be loaded. It holds no weights, but
+        with `average=` a copy of their average, unless that is sharded.
 
         Example:
             >>> torch.save(run.state_dict(), "run.pt")  # doctest: +SKIP
         """
-        return self._entered("state_dict").state_dict()
+        lifecycle = self._entered("state_dict")
+        state = lifecycle.state_dict()
+        if average := lifecycle.loop.portable_average():
+            state["average"] = average
+        return state
 
     def load_state_dict(self, state: RunState) -> None:
         """Before the block is entered: go on with the run of `state_dict`, even if it had ended.
@@ -211,6 +227,8 @@ class Run(Tracker):
         self._in_block = True
         try:
             self._lifecycle.start(has_block=has_block)
+            if self._training.averager and self._restored and "average" in self._restored:
+                self._training.averager.load_state_dict(self._restored["average"])
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -226,6 +244,8 @@ class Run(Tracker):
             lifecycle = self._inside("__exit__")
             self._in_block = False
             lifecycle.close(error)
+            if self._training.averager and error is None and lifecycle.loop.state.best:
+                self._training.averager.release()  # The model has gone back to its best.
 
     def _inside(self, method: str) -> Lifecycle:
         if self._in_block and self._lifecycle:

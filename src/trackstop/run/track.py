@@ -8,6 +8,7 @@ import torch
 from trackstop.checkpoints.extras import Extra
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
+from trackstop.optim.averaging import Average
 from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularizer
 from trackstop.packaging.options import Register
@@ -32,6 +33,7 @@ def track(
     stop: StopRule | Sequence[StopRule] | None = None,
     decay: Decay | Sequence[Decay] | None = None,
     regularize: Regularizer | Sequence[Regularizer] | None = None,
+    average: Average | None = None,
     register: str | Register | None = None,
     resume: str | None = None,
     state: Extra | Sequence[Extra] | Mapping[str, Extra] | None = None,
@@ -65,6 +67,7 @@ def track(
         stop: A stop rule, or a list of which any ends the run.
         decay: A rate controller or torch scheduler, or a list. trackstop steps them.
         regularize: A regularizer, or a list.
+        average: An `Average` of the weights, to validate in `Run.averaged` and to keep.
         register: A model name or `Register`. Without it the best weights are still uploaded.
         resume: A key that names this training across restarts.
         state: More to save for a resume: objects with `state_dict`, or random generators; one, a
@@ -127,6 +130,7 @@ def track(
         stop=stop,
         decay=decay,
         regularize=regularize,
+        average=average,
         register=register,
         state=state,
     )

@@ -17,6 +17,7 @@ from trackstop.controllers.protocol import StopRule
 from trackstop.controllers.stopping import EarlyStopping, leaves
 from trackstop.errors import require
 from trackstop.optim import schedulers
+from trackstop.optim.averaging import Average, Averager, require_average
 from trackstop.optim.optimizers import is_optimizer, with_groups
 from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularization, Regularizer
@@ -33,6 +34,7 @@ class TrainingOptions:
 
     Attributes:
         objects: The model, the optimizers, and the objects of `state=`.
+        averager: Keeps the average of the weights; None without `average=`.
         params: The user's params, and the settings of all of these.
         setting_params: Those of the settings that no param of the user's has the key of.
         secrets: The secrets among the user's params, which a command line may repeat.
@@ -53,6 +55,7 @@ class TrainingOptions:
         stop: StopRule | Sequence[StopRule] | None,
         decay: Decay | Sequence[Decay] | None,
         regularize: Regularizer | Sequence[Regularizer] | None,
+        average: Average | None,
         register: str | Register | None,
         state: Extra | Sequence[Extra] | Mapping[str, Extra] | None,
     ) -> None:
@@ -79,12 +82,15 @@ class TrainingOptions:
         self._warn_of_idle_plateaus()
         regularizers: list[Regularizer] = as_list(regularize)
         self.regularization = Regularization(regularizers, model, self.optimizers)
+        require_average(average)
+        sparse = self.regularization.sparse_weights
+        self.averager = Averager(average, model, self.optimizers, sparse) if average else None
         expected = "a model name or ts.Register(name)"
         require(isinstance(register, str | Register | None), "register", register, expected)
         self.register = Register(register) if isinstance(register, str) else register
         self.objects = TrainedObjects(model, self.optimizers, _named_extras(state))
         users = flatten("params", params)
-        self.params = self._with_settings(users, regularizers)
+        self.params = self._with_settings(users, regularizers, average)
         self.setting_params = {key: value for key, value in self.params.items() if key not in users}
         self.secrets = secrets_in(params)
         self.stop_params = flatten("settings", describe("stop", rules))
@@ -124,7 +130,7 @@ class TrainingOptions:
                 )
 
     def _with_settings(
-        self, users: dict[str, str], regularizers: Sequence[object]
+        self, users: dict[str, str], regularizers: Sequence[object], average: Average | None
     ) -> dict[str, str]:
         controllers = self.controllers
         settings = {
@@ -135,6 +141,7 @@ class TrainingOptions:
             **describe("stop", controllers.rules),
             **describe("decay", self.decay),
             **describe("regularize", regularizers),
+            **describe("average", as_list(average)),
             **describe("optimizer", self.optimizers),
         }
         params = dict(users)

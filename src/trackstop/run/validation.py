@@ -93,6 +93,7 @@ class ValidationWatch:
         self._sees_model = False  # Whether it has been called outside compiled code.
         self._at_last_check: WeightSample | None = None  # Unknown if that check had no pass.
         self._paused = self._validates_in_eval_mode = self._writes_its_weights = False
+        self._was_swapped = False  # Whether the run has put in its average since the last call.
         self._layer_watch: LayerWatch | None = None
         if self._weights:
             self._layer_watch = LayerWatch(
@@ -121,6 +122,10 @@ class ValidationWatch:
         if not self._paused:
             with self._never_raising():
                 self._join_pass(eval_mode=True)
+
+    def note_average(self) -> None:
+        """The model now holds its average. If it is called, earlier calls count for nothing."""
+        self._was_swapped = True
 
     def suggest_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Take these for a training call, unless one has been seen."""
@@ -215,7 +220,8 @@ class ValidationWatch:
     def _join_pass(self, *, eval_mode: bool) -> _Pass:
         """The pass in progress, or a new one if the mode or the weights are not its own."""
         current, earlier = self._pass, []
-        if current and current.eval_mode == eval_mode:
+        is_average, self._was_swapped = self._was_swapped, False
+        if current and current.eval_mode == eval_mode and not is_average:
             if not current.sample or self._writes_its_weights or not current.sample.is_touched():
                 return current
             earlier = [*current.earlier_samples[-_FALSE_STARTS:], current.sample]
@@ -227,7 +233,9 @@ class ValidationWatch:
         if not self._sees_training:
             self._watch_gradients(current)
         if sample and self._weights:
-            self._weights.begin_pass(sample, is_likely=self._false_starts < _FALSE_STARTS)
+            # The average stays in the model until its check, so it need not be copied.
+            is_likely = self._false_starts < _FALSE_STARTS and not is_average
+            self._weights.begin_pass(sample, is_likely=is_likely)
         return current
 
     def _watch_gradients(self, current: _Pass) -> None:

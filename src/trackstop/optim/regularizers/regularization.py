@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from trackstop.errors import require
 from trackstop.model.observer import CallObserver
-from trackstop.model.shards import total
+from trackstop.model.shards import is_flattened, reshard, total
 from trackstop.optim.regularizers import selection
 from trackstop.optim.regularizers.dropout import Dropout, DropoutHooks
 from trackstop.optim.regularizers.eval_watch import EvalWatch, own_dropout
@@ -59,6 +59,11 @@ class Regularization:
         self._undo = ExitStack()
         self._unwatch = ExitStack()  # Apart, because the watch ends once it has warned.
         self._warned: set[str] = set()
+
+    @property
+    def sparse_weights(self) -> list[nn.Parameter]:
+        """The weights in which a proximal L1 makes exact zeros."""
+        return [weight for _, selected in self._plan.shrinks for weight in selected]
 
     def attach(
         self, observer: CallObserver | None = None, steps: StepObserver | None = None
@@ -176,16 +181,12 @@ class Regularization:
 
 
 def _reshard(model: nn.Module) -> None:
-    """After a forward pass, an FSDP2 module shows gathered copies in place of its parameters."""
-    for module in model.modules():
-        kinds = {kind.__name__ for kind in type(module).__mro__}
-        if "FullyShardedDataParallel" in kinds:
-            raise ValueError(
-                "regularize= cannot tell weights from biases once FullyShardedDataParallel has "
-                "flattened them: shard the model with torch.distributed.fsdp.fully_shard."
-            )
-        if "FSDPModule" in kinds:
-            module.reshard()  # type: ignore[operator]
+    if is_flattened(model):
+        raise ValueError(
+            "regularize= cannot tell weights from biases once FullyShardedDataParallel has "
+            "flattened them: shard the model with torch.distributed.fsdp.fully_shard."
+        )
+    reshard(model)
 
 
 def _require_sound(

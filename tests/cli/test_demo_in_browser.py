@@ -148,6 +148,13 @@ def test_one_run_of_the_demo_overfits_and_is_stopped(runs, uri):
     assert last["val_loss"] > 1.1 * run["best_value"] > last["train_loss"]
 
 
+def test_the_demo_shows_the_average_beside_the_same_network_without_one(output):
+    found = re.findall(r"^(\w+) +(\d+) epochs, test loss ([\d.]+)$", output, re.MULTILINE)
+    (plain, epochs, loss), (averaged, fewer_epochs, lower_loss) = found
+    assert (plain, averaged) == ("dropout", "averaged")
+    assert int(fewer_epochs) < int(epochs) and float(lower_loss) < float(loss)
+
+
 def test_the_ui_opens_on_the_ranking(page, runs):
     values = column(page, "metrics.`best_val_loss`")
     assert [float(text.rstrip(".")) for text in values] == pytest.approx(runs["best_value"], 1e-3)

@@ -13,8 +13,11 @@ def demo(tracking_uri: str | None) -> None:
     from trackstop.cli import demo_training as demo
 
     uri = resolve_uri(tracking_uri)
-    for name, config in demo.CONFIGS.items():
-        demo.train(name, config, uri)
+    outcomes = {name: demo.train(name, config, uri) for name, config in demo.CONFIGS.items()}
+    _step("The same network, without and with average=ts.Average()")
+    for name in (demo.PLAIN, demo.AVERAGED):
+        outcome = outcomes[name]
+        click.echo(f"{name:<8}  {outcome.epochs} epochs, test loss {outcome.test_loss:.4f}")
 
     from trackstop.cli import rankings
     from trackstop.registry.promote import promote

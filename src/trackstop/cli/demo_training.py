@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,16 +11,17 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from trackstop.controllers.decay import PlateauDecay
 from trackstop.controllers.stopping import EarlyStopping
 from trackstop.errors import TrackstopError
-from trackstop.events import Result
+from trackstop.optim.averaging import Average
 from trackstop.run.track import track
 from trackstop.store.uris import redact
 
 # Of both the experiment and the model; not one that the user's own work is likely to have.
 NAME = "digits-demo"
 CHAMPION = f"models:/{NAME}@champion"
+# These two train alike. The second stops on the average of its weights, and keeps that.
+PLAIN, AVERAGED = "dropout", "averaged"
 _TRAINING, _VALIDATION = 1077, 360  # Of 1,797 images; the rest are the test.
 
 
@@ -35,10 +37,18 @@ class Config:
 
 CONFIGS = {
     "overfit": Config(hidden=512, dropout=0.0, images=200, noise=0.2),
-    "narrow": Config(hidden=16, dropout=0.0),
     "wide": Config(hidden=256, dropout=0.0),
-    "dropout": Config(hidden=256, dropout=0.4),
+    PLAIN: Config(hidden=256, dropout=0.4),
+    AVERAGED: Config(hidden=256, dropout=0.4),
 }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How long a run trained, and the test loss of the model that it kept."""
+
+    epochs: int
+    test_loss: float
 
 
 def splits() -> list[tuple[Tensor, Tensor]]:
@@ -49,9 +59,9 @@ def splits() -> list[tuple[Tensor, Tensor]]:
     return [(x[rows], y[rows]) for rows in order.tensor_split([_TRAINING, _TRAINING + _VALIDATION])]
 
 
-def train(name: str, config: Config, tracking_uri: str) -> Result:
+def train(name: str, config: Config, tracking_uri: str) -> Outcome:
     """Train one configuration until its validation loss stops falling, and register it."""
-    (x, y), (x_val, y_val), _ = splits()
+    (x, y), (x_val, y_val), (x_test, y_test) = splits()
     torch.manual_seed(0)
     y = torch.where(torch.rand(len(y)) < config.noise, torch.randint_like(y, 10), y)
     model = nn.Sequential(
@@ -61,14 +71,15 @@ def train(name: str, config: Config, tracking_uri: str) -> Result:
         nn.Linear(config.hidden, 10),
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    average = Average() if name == AVERAGED else None
     with track(
         model,
         optimizer,
         experiment=NAME,
         name=name,
         params=config,
-        stop=EarlyStopping(patience=7),
-        decay=PlateauDecay(0.5, patience=4),
+        stop=EarlyStopping(2, min_delta=0.01, relative=True) if average else EarlyStopping(7),
+        average=average,
         register=NAME,
         tracking_uri=tracking_uri,
     ) as run:
@@ -81,14 +92,14 @@ def train(name: str, config: Config, tracking_uri: str) -> Result:
                 optimizer.step()
                 run.log(train_loss=loss)
             model.eval()
-            with torch.no_grad():
+            with run.averaged() if average else nullcontext(), torch.no_grad():
                 logits = model(x_val)
-            accuracy = (logits.argmax(1) == y_val).float().mean()
-            run.check(val_loss=cross_entropy(logits, y_val), val_accuracy=accuracy)
+                accuracy = (logits.argmax(1) == y_val).float().mean()
+                run.check(val_loss=cross_entropy(logits, y_val), val_accuracy=accuracy)
     if run.result.version is None:
         why = run.result.note or "MLflow has not got the run; see `trackstop sync`."
         raise TrackstopError(f"The run {name!r} was not registered: {why}")
-    return run.result
+    return Outcome(run.epoch + 1, cross_entropy(model(x_test), y_test).item())
 
 
 def champion_accuracy(tracking_uri: str) -> float:

@@ -4,6 +4,7 @@ trackstop copies this file into each model that it packages, so it imports nothi
 """
 
 import dataclasses
+import importlib
 import json
 import pickle
 from collections import namedtuple
@@ -164,6 +165,10 @@ class Model:
         self.device = torch.device(device)
         if self.manifest["format"] == "code":
             self.module = torch.load(data / "model.pth", map_location=device, weights_only=False)
+            return
+        if self.manifest["format"] == "transformers":
+            pretrained = importlib.import_module(self.manifest["transformers"]["loader"])
+            self.module = pretrained.load_model(data.parent).to(device)
             return
         program = torch.export.load(data / "model.pt2")
         if self.device.type != "cpu":

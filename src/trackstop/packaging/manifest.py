@@ -11,6 +11,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import torch
 
+from trackstop.compat.torch import save_unzipped
 from trackstop.packaging import loader
 from trackstop.packaging.call import Call, Template, dtype_name
 from trackstop.packaging.options import FormatName, Register
@@ -107,6 +108,19 @@ def input_specs(call: Call, free: set[Axis]) -> list[TensorSpec]:
         _spec(name, tensor, [(name, dim) in free for dim in range(tensor.ndim)])
         for name, tensor in call.tensors.items()
     ]
+
+
+def write_native_entry(folder: Path) -> None:
+    """Have `mlflow.pytorch` load a model that is no pickle, through `loader.Unpickler`."""
+    native = folder / "data" / "native"
+    native.mkdir()
+    save_unzipped(_AnyCall(), native / "model.pth")
+    (native / "pickle_module_info.txt").write_text(module_name(loader))
+
+
+class _AnyCall:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
 
 
 def copy_module(module: ModuleType, folder: Path) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -118,7 +118,8 @@ class Register:
     @property
     def takes_raw_input(self) -> bool:
         """Whether the example is what the served model takes, and not what ``forward`` does."""
-        return self.preprocess is not None or _has_named_columns(self.example)
+        is_table = _has_named_columns(self.example) and not self.wants_transformers
+        return self.preprocess is not None or is_table
 
     @property
     def serves_tensors(self) -> bool:
@@ -146,7 +147,7 @@ class Register:
             expected = "a tokenizer or processor, such as AutoTokenizer.from_pretrained(name)"
             require(ok, "processor", self.processor, expected)
         if self.wants_transformers:
-            expected = "'auto' or 'transformers' with processor= or task="
+            expected = "'auto' or 'transformers' with processor=, task= or an example of texts"
             require(self.format in ("auto", "transformers"), "format", self.format, expected)
             name = "preprocess" if self.preprocess else "postprocess"
             expected = "either that or processor=; your own functions can close over the tokenizer"
@@ -155,7 +156,10 @@ class Register:
     @property
     def wants_transformers(self) -> bool:
         """Whether an option asks for that format."""
-        return self.processor is not None or self.task is not None or self.format == "transformers"
+        is_named = self.task is not None or self.format == "transformers"
+        # Only a tokenizer can take a list of texts as it is.
+        has_texts = isinstance(self.example, list) and {type(x) for x in self.example} == {str}
+        return self.processor is not None or is_named or (has_texts and self.preprocess is None)
 
     def _validate_example(self) -> None:
         example: Any = self.example
@@ -180,6 +184,23 @@ class Register:
                 "raw input needs preprocess= or processor="
             )
             require(ok and _holds_array(example), "example", example, expected)
+
+
+class RegisterIfPossible(Register):
+    """Options whose `processor` a framework has supplied, so that other formats may be tried."""
+
+
+def with_default_processor(register: str | Register, processor: object) -> Register:
+    """`register` with a framework's processor, unless the user has said what to serve."""
+    register = Register(register) if isinstance(register, str) else register
+    if register.processor is not None or not hasattr(processor, "save_pretrained"):
+        return register
+    if register.wants_transformers:
+        return replace(register, processor=processor)
+    if register.format == "auto" and register.example is None and not register.has_steps:
+        options = {each.name: getattr(register, each.name) for each in fields(register)}
+        return replace(RegisterIfPossible(**options), processor=processor)
+    return register
 
 
 def _has_named_columns(value: Any) -> bool:

@@ -20,7 +20,7 @@ from trackstop.packaging.formats import FORMATS
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.isolation import isolated
 from trackstop.packaging.loader import Tensors
-from trackstop.packaging.options import FormatName, Register
+from trackstop.packaging.options import FormatName, Register, RegisterIfPossible
 from trackstop.packaging.outline import CallOutline
 from trackstop.packaging.raw.evidence import require_like_validation, require_same_arguments
 from trackstop.packaging.replay import keep_validated_modes, require_reproduced
@@ -88,28 +88,48 @@ def package_model(
         TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
     """
     require_packageable(model, register)
-    module = served_module(model)
     inputs = inputs or example_call(model, register)
-    if inputs is None:
-        raise TrackstopError(unknown_inputs_message(model))
     folder.mkdir(parents=True)
     try:
         if witness and holds_weights and device_of(model) == witness.conditions.device != _CPU:
-            _ask_on_own_device(module, witness)
+            _ask_on_own_device(served_module(model), witness)
         with isolated():
-            probed = _probe(replicate(model, weights), inputs, witness, register)
-            parts = dict(plain_modules(probed.model))
-            probed.copies = {id(live): parts[name] for name, live in plain_modules(module)}
-            probed.copies[id(model)] = probed.model
-            format, note = _write_first_format(probed, folder, register)
-            served_call = describe_call(type(probed.model).__name__, probed.call)
-            return Package(format, note, served_call, _limits(probed, register))
+            limits: tuple[str, ...] = ()
+            if register.wants_transformers:
+                from trackstop.packaging.huggingface.package import write_and_verify
+
+                try:
+                    served = write_and_verify(model, weights, register, folder, witness)
+                    return Package("transformers", served_call=served)
+                except FormatError as error:
+                    limits, register = (
+                        (without_processor(register, error),),
+                        replace(register, processor=None),
+                    )
+                    _empty(folder)
+            package = _package_copy(model, weights, register, folder, inputs, witness)
+            return replace(package, limits=(*limits, *package.limits))
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, TrackstopError) or not isinstance(error, Exception):
             raise
         reason = describe_error(error)
         raise TrackstopError(f"The model could not be packaged ({reason}).") from error
+
+
+def without_processor(register: Register, error: FormatError) -> str:
+    """What to tell a user whose model the transformers format cannot hold.
+
+    Raises:
+        TrackstopError: They have asked for that format.
+    """
+    problem = f"The model cannot be stored with its processor: {error}."
+    fix = "use preprocess= and postprocess= to serve raw input"
+    if not isinstance(register, RegisterIfPossible):
+        raise TrackstopError(
+            f"{problem} Correct that, or leave out processor= and {fix}."
+        ) from error
+    return f"{problem} So it takes tensors; {fix}."
 
 
 def example_call(model: nn.Module, register: Register) -> Call | None:
@@ -154,6 +174,31 @@ def unknown_inputs_message(model: nn.Module) -> str:
         "call it that way in validation, track the module or wrapper that you do call, "
         f"or {GIVE_EXAMPLE}."
     )
+
+
+def _package_copy(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    register: Register,
+    folder: Path,
+    inputs: Call | CallOutline | None,
+    witness: Witness | None,
+) -> Package:
+    """Package a replica, in one of `FORMATS`."""
+    if inputs is None:
+        raise TrackstopError(unknown_inputs_message(model))
+    probed = _probe(replicate(model, weights), inputs, witness, register)
+    parts = dict(plain_modules(probed.model))
+    probed.copies = {id(live): parts[name] for name, live in plain_modules(served_module(model))}
+    probed.copies[id(model)] = probed.model
+    format, note = _write_first_format(probed, folder, register)
+    served_call = describe_call(type(probed.model).__name__, probed.call)
+    return Package(format, note, served_call, _limits(probed, register))
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()
 
 
 def _ask_on_own_device(module: nn.Module, witness: Witness) -> None:
@@ -265,8 +310,7 @@ def _write_first_format(
         except FormatError as error:
             last_error = error
             failures.append(f"{format.failure}: {error}.")
-            shutil.rmtree(folder)
-            folder.mkdir()
+            _empty(folder)
         else:
             return name, str(last_error) if last_error else None
     raise TrackstopError(" ".join([*failures, format.fix])) from last_error

@@ -24,7 +24,15 @@ _SHARE_OF_FLIPPED_INTEGERS = 0.05
 
 
 class WitnessError(TrackstopError):
-    """A model does not give the outputs that validation got."""
+    """A model does not give the outputs that validation got.
+
+    Attributes:
+        difference: A clause that says how.
+    """
+
+    def __init__(self, message: str, difference: str | None = None) -> None:
+        super().__init__(message)
+        self.difference = difference
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,8 @@ def require_reproduced(model: nn.Module, witness: Witness) -> Call:
             difference = _difference(actual.outputs, witness, noise)
         if difference is None:
             return replay.call
-    raise WitnessError(_refusal(difference or first_error, witness.call))
+    difference = difference or first_error
+    raise WitnessError(_refusal(difference, witness.call), difference)
 
 
 def keep_validated_modes(model: nn.Module, witness: Witness) -> None:

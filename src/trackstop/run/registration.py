@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from trackstop.errors import TrackstopError
 from trackstop.model.attributes import Attributes, put
 from trackstop.model.shards import runs_on_all_ranks
 from trackstop.packaging.call import Call
+from trackstop.packaging.formats.protocol import FormatError
+from trackstop.packaging.isolation import isolated
 from trackstop.packaging.options import Register
 from trackstop.packaging.outline import CallOutline
 from trackstop.packaging.package import (
@@ -22,6 +25,7 @@ from trackstop.packaging.package import (
     package_model,
     require_packageable,
     unknown_inputs_message,
+    without_processor,
 )
 from trackstop.packaging.raw.evidence import require_like_validation
 from trackstop.packaging.recording import CallRecorder, Recorded, make_witness
@@ -67,7 +71,7 @@ class Registration:
 
     def missing_inputs(self) -> str | None:
         """A sentence that names the fix if no inputs are known yet, else None."""
-        if self._example or self._latest or self._outline:
+        if self._example or self._latest or self._outline or self._register.wants_transformers:
             return None
         return unknown_inputs_message(self._model)
 
@@ -127,11 +131,23 @@ class Registration:
 
     def _require_fit(self) -> None:
         """Try raw input on the model now, unless a call would disturb it."""
+        if self._register.wants_transformers:
+            self._require_transformers_fit()
         is_lazy = any(map(nn.parameter.is_lazy, self._model.parameters()))
         if self._example and not self._register.serves_tensors and self._can_call and not is_lazy:
             from trackstop.packaging.raw.fit import require_fit  # Only raw input needs pandas.
 
             require_fit(self._model, self._example, self._register)
+
+    def _require_transformers_fit(self) -> None:
+        from trackstop.packaging.huggingface.fit import require_fit
+
+        try:
+            with isolated():
+                require_fit(self._model, self._register)
+        except FormatError as error:
+            _log.warning("trackstop: %s", without_processor(self._register, error))
+            self._register = replace(self._register, processor=None)
 
     def _package(
         self,

@@ -53,7 +53,8 @@ def _flavors(manifest: dict[str, Any], package: Path) -> dict[str, Any]:
     if may_run_code and (package / "data" / "native").is_dir():
         data, code = "data/native", "code"
     pytorch = {"model_data": data, "pytorch_version": manifest["torch"], "code": code}
-    return {"python_function": pyfunc, "pytorch": pytorch}
+    flavors = {"python_function": pyfunc, "pytorch": pytorch}
+    return flavors | {"transformers": manifest["flavor"]} if "flavor" in manifest else flavors
 
 
 def _write_environment(folder: Path, manifest: dict[str, Any]) -> None:

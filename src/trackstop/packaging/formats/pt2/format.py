@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trackstop.compat.torch import save_unzipped, share_state, size_oblivious_export
+from trackstop.compat.torch import share_state, size_oblivious_export
 from trackstop.packaging import loader, manifest
 from trackstop.packaging.call import Call, is_parameter_name
 from trackstop.packaging.comparison import describe_mismatch
@@ -50,7 +50,7 @@ class Pt2Format:
             if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
                 raise FormatError("forward branches on the values of a tensor") from error
             raise FormatError(f"torch.export failed ({describe_error(error)})") from error
-        _write_native_entry(folder / "data" / "native")
+        manifest.write_native_entry(folder)
         requirements = pins(_write_steps(probed, folder, register), register.requirements)
         manifest.write_manifest(folder, probed, format="pt2", call=call, requirements=requirements)
 
@@ -82,18 +82,6 @@ def _write_steps(probed: ProbedModel, folder: Path, register: Register) -> set[s
     return libraries | bundle.write_bundle(
         holder, file, register, drops_unread=False, copies=probed.copies
     )
-
-
-def _write_native_entry(folder: Path) -> None:
-    """Have `mlflow.pytorch` load the graph through `loader.Unpickler`, so that `eval` works."""
-    folder.mkdir()
-    save_unzipped(_AnyCall(), folder / "model.pth")
-    (folder / "pickle_module_info.txt").write_text(manifest.module_name(loader))
-
-
-class _AnyCall:
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return object, ()
 
 
 def _export_for_all_sizes(probed: ProbedModel, call: Call) -> ExportedProgram:

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-team test-oldest test-install lint bench soak
+.PHONY: demo test test-team test-pretrained test-oldest test-install lint bench soak
 
 demo: $(VENV)/.base
 	$(BIN)/trackstop demo
@@ -15,6 +15,10 @@ test: $(VENV)/.test
 # Starts PostgreSQL, an S3 service and an MLflow server on loopback.
 test-team: $(VENV)/.test $(VENV)/.team
 	$(BIN)/pytest -m team
+
+# Downloads four small models, and serves each kind of model from a clean environment.
+test-pretrained: $(VENV)/.test $(VENV)/.timm
+	PYTHONPATH=$(abspath $(VENV)/timm) $(BIN)/pytest -n 2 -m pretrained tests/pretrained
 
 # The suite on the oldest torch and MLflow that pyproject.toml allows.
 test-oldest:
@@ -30,7 +34,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= logging_cost artifacts snapshots witness regularizers whole_script frameworks registry
+BENCHMARKS ?= logging_cost artifacts snapshots witness regularizers whole_script frameworks registry pretrained
 bench: $(VENV)/.test
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 
@@ -41,6 +45,10 @@ CONSTRAINTS ?= constraints.txt
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e .
+	touch $@
+
+$(VENV)/.timm: $(VENV)/.test .ci/install-timm
+	PYTHON=$(BIN)/python bash .ci/install-timm $(VENV)/timm
 	touch $@
 
 $(VENV)/.test $(VENV)/.team $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base

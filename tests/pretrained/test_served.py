@@ -131,9 +131,13 @@ def test_encoded_images_get_labels_from_a_timm_model(serve, name):
 
 def test_words_get_tags(serve, name, tmp_path):
     rng, people, places = random.Random(0), ["Ann", "Bob"], ["Oslo", "Lima"]
-    lines = [f"{rng.choice(people)} B-PER\nleft O\n{rng.choice(places)} B-LOC\n\n" for _ in range(60)]
+    lines = [
+        f"{rng.choice(people)} B-PER\nleft O\n{rng.choice(places)} B-LOC\n\n" for _ in range(60)
+    ]
     (path := tmp_path / "tiny.conll").write_text("".join(lines))
-    result = run_example("ner_tagger.py", str(path), "--name", name, "--epochs", "5", "--lr", "0.02")
+    result = run_example(
+        "ner_tagger.py", str(path), "--name", name, "--epochs", "5", "--lr", "0.02"
+    )
     answers = serve(result)({"inputs": [["Bob", "left", "Lima"], ["Ann", "left"]]})
     assert answers == [["B-PER", "O", "B-LOC"], ["B-PER", "O"]]
 

@@ -1,24 +1,21 @@
 """`mlflow models serve`, in an environment that has only what the model's requirements ask for.
 
 The environment is linked together from the distributions that are installed here, which must be
-the pinned ones. Installing them anew would take minutes for each model, and could fetch a CUDA torch.
+the pinned ones. A new install would take minutes for each model, and could fetch a CUDA torch.
 """
 
 import json
 import os
-import signal
 import subprocess
 import sysconfig
-import time
 import urllib.request
 import venv
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
-
-from support.servers import free_port
+from support.servers import free_port, service
 
 
 def clean_environment(requirements_file, folder):
@@ -29,53 +26,38 @@ def clean_environment(requirements_file, folder):
         _link(distribution, packages)
         for script in distribution.entry_points.select(group="console_scripts"):
             file = folder / "bin" / script.name
-            start = f"from {script.module} import {script.attr}\nraise SystemExit({script.attr}())\n"
+            start = (
+                f"from {script.module} import {script.attr}\nraise SystemExit({script.attr}())\n"
+            )
             file.write_text(f"#!{folder}/bin/python\n{start}")
             file.chmod(0o755)
-    variables = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
+    variables = {**os.environ, "PYTHONPATH": ""}
     variables["PATH"] = os.pathsep.join([str(folder / "bin"), os.defpath])
-    check = "import importlib.util as u; assert not u.find_spec('trackstop') and u.find_spec('torch')"
+    check = (
+        "import importlib.util as u; assert not u.find_spec('trackstop') and u.find_spec('torch')"
+    )
     subprocess.run(["python", "-c", check], env=variables, cwd=folder, check=True)
     return variables
 
 
 @contextmanager
 def serving(model, environment, variables):
-    """Yield a function that posts a JSON value or the text of a CSV, and returns the predictions."""
-    port, log = free_port(), environment / "server.log"
+    """Yield a function that posts a JSON value or a CSV text, and returns the predictions."""
+    port = free_port()
     command = ["mlflow", "models", "serve", "-m", model, "--env-manager", "local"]
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env=variables,
-            cwd=environment,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    command += ["--host", "127.0.0.1", "--port", str(port)]
 
     def post(body):
-        kind, text = ("text/csv", body) if isinstance(body, str) else ("application/json", json.dumps(body))
+        kind, text = (
+            ("text/csv", body) if isinstance(body, str) else ("application/json", json.dumps(body))
+        )
         url = f"http://127.0.0.1:{port}/invocations"
         request = urllib.request.Request(url, text.encode(), {"Content-Type": kind})
         with urllib.request.urlopen(request) as reply:
             return json.load(reply)["predictions"]
 
-    try:
-        while not _answers(port):
-            assert server.poll() is None, log.read_text()
-            time.sleep(0.2)
+    with service(command, f"http://127.0.0.1:{port}/ping", environment, variables):
         yield post
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-
-
-def _answers(port):
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/ping"):
-        return True
-    return False
 
 
 def _closure(lines):

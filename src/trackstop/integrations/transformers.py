@@ -12,6 +12,7 @@ from trackstop.events import Result
 from trackstop.integrations.driver import Driver, numeric, overridden
 from trackstop.integrations.extras import needs
 from trackstop.integrations.options import CallbackOptions
+from trackstop.packaging.options import with_default_processor
 from trackstop.run.run import Run
 from trackstop.run.signals import Terminated
 
@@ -50,7 +51,8 @@ _PARAMS = (
 class TrackstopCallback(TrainerCallback):
     """Track a Transformers Trainer: each `train` is a run, and each scheduled evaluation a check.
 
-    Afterwards the model holds the best weights, and `result` says what happened.
+    Afterwards the model holds the best weights, and `result` says what happened. With `register`,
+    the Trainer's tokenizer or processor is stored too, so that the served model takes raw input.
 
     Args:
         resume: False starts a new run even if `resume_from_checkpoint` holds one.
@@ -109,12 +111,17 @@ class TrackstopCallback(TrainerCallback):
         self._logger = SharedLogger.find(trainer, self._driver) if trainer else None
         with self._ending_on_error():
             settings = args.to_dict()
+            options = self._run_options(args, trainer)
+            if register := self._driver.options.get("register"):
+                collator = getattr(trainer, "data_collator", None)
+                processor = objects.get("processing_class") or getattr(collator, "tokenizer", None)
+                options["register"] = with_default_processor(register, processor)
             self._driver.begin(
                 objects["model"],
                 objects["optimizer"],
                 params={key: settings[key] for key in _PARAMS},
                 handles_sigterm=args.enable_jit_checkpoint,
-                **self._run_options(args, trainer),
+                **options,
             )
         self._wrap_loop(trainer)
 

@@ -69,7 +69,9 @@ def register_pipeline() -> None:
 
         def preprocess(self, input_: Any, **_: Any) -> Any:
             tokenizer: Any = self.tokenizer
-            return tokenizer(input_, truncation=True, return_token_type_ids=False, return_tensors="pt")
+            return tokenizer(
+                input_, truncation=True, return_token_type_ids=False, return_tensors="pt"
+            )
 
         def _forward(self, input_tensors: Any, **options: Any) -> Any:
             return self.model.generate(**input_tensors, **options)  # type: ignore[operator]

@@ -77,7 +77,7 @@ def test_texts_get_labels_from_a_trainers_model(serve, client, name):
     ("base", "megabytes"), [("distilbert/distilgpt2", 3), ("google-t5/t5-small", 5)]
 )
 def test_prompts_get_text_from_an_adapter(base, megabytes, serve, client, name):
-    options = ["--name", name, "--model", base, "--epochs", "6"]
+    options = ["--name", name, "--model", base, "--epochs", "12"]
     result, model, tokenizer = run_example("lora_generator.py", *options)
     prompts = ["Peru:", "New Zealand:"]
 

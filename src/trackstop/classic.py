@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 import torch
 
 from trackstop.controllers import stopping
+from trackstop.controllers.comparison import Ties
 from trackstop.controllers.protocol import Observation
-from trackstop.errors import require, require_int, require_number
+from trackstop.errors import require, require_choice, require_int, require_number
 from trackstop.events import Event, Stopped
 from trackstop.run.values import scalar
 from trackstop.system.files import replacing
@@ -33,12 +34,15 @@ class EarlyStopping:
         delta: The least gain that counts.
         path: The checkpoint's file, for calls that give no folder.
         trace_func: Receives the messages.
+        ties: With "miss", a loss must be more than `delta` below, so a flat curve stops. That is
+            how the `early-stopping-pytorch` package has judged since October 2024.
         run: A tracked run. Each call is then its check, and a stop is its reason.
 
     Attributes:
         counter: Losses in a row without improvement.
         best_score: The negated loss of the checkpoint; None before there is one.
         val_loss_min: That loss.
+        best_val_loss: That loss too, but None before there is a checkpoint.
         early_stop: Whether to leave the loop.
 
     Example:
@@ -59,17 +63,29 @@ class EarlyStopping:
         path: str | os.PathLike[str] = "checkpoint.pt",
         trace_func: Callable[[str], object] = print,
         *,
+        ties: Ties = "improve",
         run: "Run | None" = None,
     ) -> None:
         require_int("patience", patience, 0)
         require_number("delta", delta, 0)
         require(callable(trace_func), "trace_func", trace_func, "a function such as print")
+        require_choice("ties", ties, ("improve", "miss"))
+        self.ties = ties
         self.patience, self.verbose, self.delta = patience, verbose, delta
         self.path, self.trace_func, self.run = path, trace_func, run
         self.counter = 0
         self.best_score: float | None = None
         self.val_loss_min = math.inf
         self.early_stop = self._called = False
+
+    @property
+    def best_val_loss(self) -> float | None:
+        """The loss that the next must beat. Setting it sets `best_score`."""
+        return None if self.best_score is None else -float(self.best_score)
+
+    @best_val_loss.setter
+    def best_val_loss(self, loss: SupportsFloat | None) -> None:
+        self.best_score = None if loss is None else -float(loss)
 
     def __call__(
         self,
@@ -98,9 +114,8 @@ class EarlyStopping:
             vars(self).update(saved)
         self._called = True
         rule = stopping.EarlyStopping(max(self.patience, 1), min_delta=self.delta)
-        anchor = None if self.best_score is None else -float(self.best_score)
-        seen = Observation(0, 0, {"val_loss": loss}, "val_loss", "min", "improve")
-        ((_, counter), _), events = rule.step(((anchor, self.counter), 0), seen)
+        seen = Observation(0, 0, {"val_loss": loss}, "val_loss", "min", self.ties)
+        ((_, counter), *_), events = rule.step([(self.best_val_loss, self.counter)], seen)
         if counter:
             self.trace_func(f"EarlyStopping counter: {counter} out of {self.patience}")
         else:

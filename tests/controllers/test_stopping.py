@@ -202,7 +202,7 @@ def test_a_time_limit_stops_at_the_first_check_past_it():
 @pytest.mark.parametrize(
     ("rule", "value", "checks"),
     [
-        (EarlyStopping(2), 0.5, 8),
+        (EarlyStopping(2), 0.5, 5),
         (EarlyStopping(2, wait_for_schedule=False), 0.5, 3),
         (EarlyStopping(2), NAN, 3),
     ],
@@ -210,6 +210,12 @@ def test_a_time_limit_stops_at_the_first_check_past_it():
 def test_a_plateau_waits_for_the_drops_of_a_schedule(rule, value, checks):
     drops_left = [2, 2, 2, 1, 1, 1, 0, 0, 0, 0]
     assert len(play(controllers(rule), [0.5] + [value] * 9, drops_left=drops_left)) == checks
+
+
+def test_a_drop_that_brought_a_gain_earns_the_wait_for_the_next():
+    values = [0.5, 0.5, 0.5, 0.5, 0.4, 0.4, 0.4, 0.4, 0.4, 0.4, 0.4, 0.1]
+    drops_left = [3, 3, 3, 2, 2, 2, 2, 2, 1, 1, 1, 0]
+    assert len(play(controllers(EarlyStopping(2)), values, drops_left=drops_left)) == 10
 
 
 def test_resume_keeps_the_counter():

@@ -92,6 +92,11 @@ def test_it_waits_for_a_schedule_and_afresh_after_the_last_drop():
     assert first_stop(ts.TrendStopping(), [1.0, *[math.nan] * 9], drops) == 6
 
 
+def test_it_does_not_wait_for_more_drops_after_one_that_brought_nothing():
+    worsening = [1 / (1 + n) if n < 10 else 0.2 for n in range(300)]
+    assert first_stop(ts.TrendStopping(), worsening, lambda index: 5 - index // 50) == 66
+
+
 def test_ignored_checks_are_not_part_of_the_gain():
     result = ts.replay([1e9, *learning()], ts.TrendStopping(), ignore_first=1)
     assert result.checks == 1 + ts.replay(learning(), ts.TrendStopping()).checks

@@ -182,9 +182,10 @@ def test_a_loop_that_overwrites_our_decay_is_reported(offline, caplog):
 @pytest.mark.parametrize(
     ("make", "epochs", "wait", "checks"),
     [
-        (lambda o: lrs.MultiStepLR(o, [10, 20]), 40, True, 23),
+        (lambda o: lrs.MultiStepLR(o, [10, 20]), 40, True, 13),
         (lambda o: lrs.MultiStepLR(o, [10, 50]), 40, True, 13),
-        (lambda o: lrs.StepLR(o, 10), 100, True, 33),
+        (lambda o: lrs.StepLR(o, 10), 100, True, 13),
+        (lambda o: lrs.StepLR(o, 2, 0.9), 100, True, 5),
         (
             lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o), lrs.MultiStepLR(o, [10])], [5]),
             40,
@@ -213,6 +214,14 @@ def test_a_group_added_on_the_way_decays_too(offline):
     play([0.5] * 3, model, optimizer, decay=ts.ExponentialDecay(0.5), after=unfreeze, **offline)
     assert [group["lr"] for group in optimizer.param_groups] == [0.0125, 0.25]
     assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_a_schedule_whose_drops_bring_gains_is_followed_to_its_last(offline):
+    model, optimizer = sgd()
+    values = [1 / (1 + epoch // 30) for epoch in range(120)]
+    options = {"decay": lrs.MultiStepLR(optimizer, [30, 60, 90]), "stop": ts.EarlyStopping(3)}
+    used, _ = train(model, optimizer, values, offline, **options)
+    assert len(used) == 94
 
 
 def test_a_compiled_optimizer_step_is_warmed_up(offline):

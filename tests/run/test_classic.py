@@ -74,3 +74,12 @@ def test_a_link_is_written_through(tmp_path):
     (tmp_path / "link.pt").symlink_to(tmp_path / "target.pt")
     EarlyStopping(path=tmp_path / "link.pt")(0.5, stamp(small_model(), 0))
     assert_same(torch.load(tmp_path / "target.pt"), weights_at(0))
+
+
+@pytest.mark.parametrize(("ties", "stops"), [("improve", False), ("miss", True)])
+def test_a_flat_curve_stops_only_if_ties_miss(tmp_path, ties, stops):
+    stopper = EarlyStopping(2, path=tmp_path / "best.pt", ties=ties)
+    assert stopper.best_val_loss is None
+    for loss in (0.7, 0.6, 0.6, 0.6):
+        stopper(loss, torch.nn.Linear(1, 1))
+    assert (stopper.early_stop, stopper.best_val_loss) == (stops, 0.6)

@@ -1,12 +1,37 @@
 """Counting misses in a row, for stopping and plateau decay alike."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from trackstop.controllers.comparison import Mode, Ties, beats
 from trackstop.errors import require_choice, require_int, require_number
 
 Count = tuple[float | None, int]
 """The anchor that a check must beat, and the misses since it was set."""
+
+
+class Drops(NamedTuple):
+    """What a stop rule remembers of a step schedule, which it waits for while that pays.
+
+    Attributes:
+        left: The drops still to come.
+        in_vain: Whether there has been a drop, and no gain since.
+    """
+
+    left: int = 0
+    in_vain: bool = False
+
+    @property
+    def are_awaited(self) -> bool:
+        """Whether a plateau is no reason to stop."""
+        return self.left > 0 and not self.in_vain
+
+    def gives_fresh_start(self, left: int) -> bool:
+        """Whether a drop that was awaited has come, given the drops that are now `left`."""
+        return left < self.left and not self.in_vain
+
+    def after(self, left: int, *, gained: bool) -> "Drops":
+        """The memory after one more check."""
+        return Drops(left, (self.in_vain or left < self.left) and not gained)
 
 
 class Patient(Protocol):

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from trackstop.controllers.comparison import Mode, beats, resolve_mode
-from trackstop.controllers.patience import Count, count, validate
+from trackstop.controllers.patience import Drops, count, validate
 from trackstop.controllers.protocol import Observation, StopRule
 from trackstop.errors import require, require_choice, require_int, require_number
 from trackstop.events import Event, PatienceCounted, Stopped
@@ -28,8 +28,8 @@ class EarlyStopping:
         mode: The direction of that metric.
         baseline: The first anchor: checks are misses until one beats it.
         check_finite: Stop at the first NaN or infinity, instead of counting it as a miss.
-        wait_for_schedule: Do not stop while a step schedule given as `decay` has drops to come,
-            and count afresh after each drop.
+        wait_for_schedule: Wait for the next drop of a step schedule given as `decay`, and count
+            afresh after it, unless the drop before has brought no gain.
 
     Example:
         >>> import trackstop as ts
@@ -61,33 +61,34 @@ class EarlyStopping:
         if self.baseline is not None:
             require_number("baseline", self.baseline)
 
-    def start(self) -> tuple[Count, int]:
-        """The count, and the schedule's drops left at the last check."""
-        return (self.baseline, 0), 0
+    def start(self) -> tuple[Any, ...]:
+        """The count, and the fields of `Drops`."""
+        return (self.baseline, 0), *Drops()
 
     def step(
-        self, state: tuple[Count, int], seen: Observation
-    ) -> tuple[tuple[Count, int], Sequence[Event]]:
+        self, state: Sequence[Any], seen: Observation
+    ) -> tuple[tuple[Any, ...], Sequence[Event]]:
         """Count this check."""
-        (anchor, misses), drops_before = state
+        (anchor, misses), before = state[0], Drops(*state[1:])
         name = self.monitor or seen.monitor
         mode = seen.mode if name == seen.monitor else resolve_mode(name, self.mode)
         value = seen.metric(name)
         finite = math.isfinite(value)
-        drops = seen.drops_left if self.wait_for_schedule else 0
-        if drops < drops_before:
+        left = seen.drops_left if self.wait_for_schedule else 0
+        if before.gives_fresh_start(left):
             misses = 0
         anchor, misses = count(self, (anchor, misses), value, mode, seen.ties)
+        drops = before.after(left, gained=misses == 0)
         events: list[Event] = [PatienceCounted(name, misses, self.patience)]
         # No drop of the rate revives a run that has gone to NaN.
-        waits_for_drop = drops > 0 and finite
+        waits_for_drop = drops.are_awaited and finite
         if self.check_finite and not finite:
             events.append(Stopped("non_finite", f"{name} is {value}."))
         elif misses >= self.patience and not waits_for_drop and seen.index + 1 >= self.min_checks:
             checks = "1 check" if misses == 1 else f"{misses} checks in a row"
             message = f"{name} did not improve for {checks}."
             events.append(Stopped("patience" if finite else "non_finite", message))
-        return ((anchor, misses), drops), events
+        return ((anchor, misses), *drops), events
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 from trackstop.controllers.comparison import beats
+from trackstop.controllers.patience import Drops
 from trackstop.controllers.protocol import Observation
 from trackstop.errors import require_choice, require_number
 from trackstop.events import Event, Stopped
@@ -61,11 +62,21 @@ class _Progress(NamedTuple):
     non_finite: int = 0
     since_drop: int = 0
     drops: int = 0
+    drop_in_vain: bool = False
 
-    def after(self, value: float, drops: int) -> "_Progress":
+    @property
+    def schedule(self) -> Drops:
+        """What it remembers of a step schedule."""
+        return Drops(self.drops, self.drop_in_vain)
+
+    def after(self, value: float, drops_left: int) -> "_Progress":
         """The progress after one more check."""
-        old = self._replace(misses=0, since_drop=0) if drops < self.drops else self
-        new = old._replace(checks=old.checks + 1, since_drop=old.since_drop + 1, drops=drops)
+        afresh = self.schedule.gives_fresh_start(drops_left)
+        old = self._replace(misses=0, since_drop=0) if afresh else self
+        drops, in_vain = old.schedule.after(drops_left, gained=beats(value, old.best, "min"))
+        new = old._replace(
+            checks=old.checks + 1, since_drop=old.since_drop + 1, drops=drops, drop_in_vain=in_vain
+        )
         if not math.isfinite(value):
             return new._replace(misses=old.misses + 1, non_finite=old.non_finite + 1)
         value = max(-_LARGEST, min(value, _LARGEST))
@@ -93,8 +104,8 @@ class TrendStopping:
 
     Args:
         min_gain: Lower trains longer. What a run really misses is well below this share.
-        wait_for_schedule: Do not stop while a step schedule given as `decay` has drops to come,
-            and wait afresh after each drop.
+        wait_for_schedule: Wait for the next drop of a step schedule given as `decay`, and afresh
+            after it, unless the drop before has brought no gain.
 
     Example:
         >>> import trackstop as ts
@@ -128,7 +139,7 @@ class TrendStopping:
     def _why_stop(self, now: _Progress) -> str | None:
         if now.non_finite >= _NON_FINITE_IN_A_ROW:
             return f"was not finite for {now.non_finite} checks in a row"
-        if now.first is None or now.best is None or now.non_finite or now.drops:
+        if now.first is None or now.best is None or now.non_finite or now.schedule.are_awaited:
             return None
         if now.since_drop < max(3, 5 / math.sqrt(self.min_gain)):
             return None

@@ -1,5 +1,6 @@
 """Learning-rate controllers. They say how to scale the rates; the torch side applies it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Protocol
@@ -179,9 +180,24 @@ class Schedule:
     every: Literal["step", "epoch", "check"]
 
     def __post_init__(self) -> None:
-        ok = all(hasattr(self.scheduler, name) for name in ("step", "state_dict", "optimizer"))
+        needed = ("step", "state_dict", "load_state_dict", "optimizer")
+        ok = all(hasattr(self.scheduler, name) for name in needed)
         require(ok, "scheduler", self.scheduler, "a torch learning-rate scheduler object")
         require_choice("every", self.every, ("step", "epoch", "check"))
+        _require_steppable(self.scheduler)
+
+
+def _require_steppable(scheduler: Scheduler) -> None:
+    """What an argument of `step` means is known only for torch's plateau scheduler."""
+    kinds = [kind.__name__ for kind in type(scheduler).__mro__]
+    arguments = [0.0] if "ReduceLROnPlateau" in kinds else []
+    try:
+        inspect.signature(scheduler.step).bind(*arguments)
+    except TypeError as error:
+        raise ValueError(
+            f"trackstop cannot step a {kinds[0]}, whose step() is {error}. Leave it out of decay=, "
+            "step it in your loop, and pass it in state= if the run is to resume."
+        ) from None
 
 
 def _require_floor(min_lr: Floor) -> None:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from trackstop.controllers.decay import (
     Cut,
@@ -26,6 +26,7 @@ from trackstop.controllers.decay import (
 from trackstop.events import Event, RateChanged
 from trackstop.optim import schedulers
 from trackstop.optim.groups import ParameterGroups
+from trackstop.optim.horizons import Horizon
 from trackstop.optim.rate_state import GroupRate, SavedRates
 from trackstop.optim.steps import StepObserver
 
@@ -152,17 +153,24 @@ class Rates:
         )
         return dict(state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Undo `state_dict`, and give the optimizers those rates."""
+    def load_state_dict(self, state: Mapping[str, Any], horizons: Sequence[Horizon] = ()) -> None:
+        """Undo `state_dict`, and give the optimizers those rates, or those of longer `horizons`."""
         self._rates = [GroupRate.from_saved(saved) for saved in state["rates"]]
         self._steps = list(state["steps"])
+        # Groups that were added on the way come back with a second load, at the script's loop.
+        has_all_groups = len(self._rates) == len(self._groups.read_rates())
         pairs = zip(self._managed, state["schedulers"], strict=True)
         for index, (managed, saved) in enumerate(pairs):
-            managed.scheduler.load_state_dict(saved)
+            if has_all_groups:
+                schedulers.cover_added_groups(managed.scheduler)
+                managed.scheduler.load_state_dict(saved)
             managed.stepped_by_user = index in state["stepped_by_user"]
-        self._remember_positions()
         self._groups.write_rates([rate.applied for rate in self._rates])
         self._applied = self._groups.read_rates()
+        for horizon in horizons:
+            if has_all_groups and horizon.was_overwritten:
+                self._reschedule(horizon.catch_up)
+        self._remember_positions()
 
     def _before_step(self, *_: object) -> None:
         self._adopt_user_changes()
@@ -189,17 +197,19 @@ class Rates:
                 self._step_scheduler(managed, monitored)
 
     def _step_scheduler(self, managed: _Managed, monitored: float = 0) -> None:
-        """Step it on rates without cuts or warm-up, and then put those back on top."""
+        try:
+            self._reschedule(lambda: schedulers.step(managed.scheduler, monitored))
+        finally:
+            managed.position = schedulers.position(managed.scheduler)
+
+    def _reschedule(self, move_scheduler: Callable[[], None]) -> None:
+        """Let a scheduler see rates without cuts or warm-up, and then put those back on top."""
         self._groups.write_rates([rate.scheduled for rate in self._rates])
         try:
-            if isinstance(managed.scheduler, ReduceLROnPlateau):
-                managed.scheduler.step(monitored)
-            else:
-                managed.scheduler.step()
+            move_scheduler()
         finally:
             for rate, scheduled in zip(self._rates, self._groups.read_rates(), strict=True):
                 rate.set_scheduled(scheduled)
-            managed.position = schedulers.position(managed.scheduler)
             self._apply("scheduler")
 
     def _cut(self, cuts: Sequence[Cut]) -> None:

@@ -5,6 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import (
@@ -20,6 +21,7 @@ from torch.optim.lr_scheduler import (
 
 from trackstop.compat.torch import inner_schedulers, sequential_milestones
 from trackstop.controllers.decay import Schedule, Scheduler
+from trackstop.errors import TrackstopError
 from trackstop.optim.optimizers import are_same
 
 # StepLR never runs out of drops; those that take the rate below this share bring no more gains.
@@ -50,6 +52,62 @@ def settings_of(scheduler: Scheduler) -> dict[str, object]:
 def position(scheduler: Scheduler) -> int:
     """How many times `scheduler` has been stepped; 0 if it does not count."""
     return int(getattr(_stepped_together(scheduler)[0], "last_epoch", 0))
+
+
+def step(scheduler: Scheduler, monitored: float) -> None:
+    """Step it, also for the groups that have been added since it was made."""
+    cover_added_groups(scheduler)
+    if isinstance(scheduler, OneCycleLR) and position(scheduler) >= scheduler.total_steps:
+        raise TrackstopError(
+            f"The OneCycleLR in decay= has made all its {scheduler.total_steps} steps. Give it the "
+            "number of optimizer steps of the whole run, or, if it counts epochs, pass "
+            "ts.Schedule(scheduler, every='epoch')."
+        )
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.step(monitored)
+    else:
+        scheduler.step()
+
+
+def cover_added_groups(scheduler: Any) -> None:
+    """Extend what a scheduler keeps for each group. A new group's rate is its base, or its peak."""
+    for inner in inner_schedulers(scheduler):
+        cover_added_groups(inner)
+    groups = scheduler.optimizer.param_groups
+    base_rates = getattr(scheduler, "base_lrs", None)
+    if not isinstance(base_rates, list):
+        return
+    for group in groups[len(base_rates) :]:
+        if isinstance(scheduler, OneCycleLR):
+            _join_one_cycle(group, groups[0])
+        elif isinstance(scheduler, CyclicLR):
+            _join_cycles(group, scheduler)
+        base_rates.append(group.setdefault("initial_lr", float(group["lr"])))
+    functions = getattr(scheduler, "lr_lambdas", [])
+    if 0 < len(functions) < len(groups):
+        if any(function is not functions[0] for function in functions):
+            raise TrackstopError(
+                f"A parameter group was added, and the {type(scheduler).__name__} has a function "
+                "for each group. Append one for the new group to its lr_lambdas."
+            )
+        functions += functions[:1] * (len(groups) - len(functions))
+
+
+def _join_one_cycle(group: dict[str, Any], first: dict[str, Any]) -> None:
+    scale = float(group["lr"] / first["max_lr"])
+    for name in ("initial_lr", "max_lr", "min_lr"):
+        group.setdefault(name, first[name] * scale)
+    for name in first.keys() & {"max_momentum", "base_momentum"}:
+        group.setdefault(name, first[name])
+
+
+def _join_cycles(group: dict[str, Any], scheduler: CyclicLR) -> None:
+    peak = float(group["lr"])
+    group.setdefault("initial_lr", peak * scheduler.base_lrs[0] / scheduler.max_lrs[0])
+    scheduler.max_lrs = [*scheduler.max_lrs, peak]
+    if scheduler.cycle_momentum:
+        scheduler.base_momentums = [*scheduler.base_momentums, scheduler.base_momentums[0]]
+        scheduler.max_momentums = [*scheduler.max_momentums, scheduler.max_momentums[0]]
 
 
 def drops_left(scheduler: Scheduler, within: float) -> int:

@@ -13,6 +13,7 @@ from trackstop.journal.points import SeriesState
 from trackstop.model.observer import CallObserver
 from trackstop.model.ranks import Ranks
 from trackstop.model.shards import runs_on_all_ranks
+from trackstop.optim.horizons import horizons_of
 from trackstop.optim.rates import Rates
 from trackstop.optim.steps import StepObserver
 from trackstop.run import settings
@@ -62,6 +63,7 @@ class LoopState:
         self.best_model = BestModel(self.options, self.ranks, self.checkpoints)
         self._optimizer_steps = StepObserver(self.options.optimizers)
         self._rates = Rates(self.options.optimizers, self.options.decay, self._on_rate_event)
+        self._horizons = horizons_of([*self.options.decay, *self.options.objects.extras.values()])
         self._rates_before_first_check: Mapping[str, Any] | None = None
         self._resumed_points: SeriesState | None = None
         self._began = time.monotonic()
@@ -187,7 +189,7 @@ class LoopState:
         self._resumed_points = progress["points"]
         self.logbook.table_rows.update(progress["tables"])
         self.logbook.repeated_tables = frozenset(progress["tables"])
-        self._rates.load_state_dict(progress["rates"])
+        self._rates.load_state_dict(progress["rates"], self._horizons)
         self.best_model.load_state_dict(progress["inputs"])
         self.options.regularization.set_epoch(self.position.epoch)
         self._optimizer_steps.note_weights()

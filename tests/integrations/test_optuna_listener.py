@@ -64,6 +64,17 @@ def test_neither_an_ignored_check_nor_one_that_ends_the_run_anyway_is_pruned(tmp
     assert train(study().ask(), [5.0, 0.5, 5.0], directory=tmp_path, **options) == 0.5
 
 
+def test_every_fold_is_reported_at_steps_that_other_trials_share(tmp_path):
+    def objective(trial):
+        options = {"offline": True, "directory": tmp_path, "stop": ts.EarlyStopping(1)}
+        return sum(train(trial, fold, **options) for fold in ([0.5, 0.6, 0.1], [0.4], [2.0]))
+
+    (sweep := study()).optimize(objective, 1)
+    (trial,) = sweep.trials
+    assert trial.intermediate_values == {0: 0.5, 1: 0.6, 3: 0.4, 4: 2.0}
+    assert (trial.state, len(trial.user_attrs["trackstop.run_ids"])) == (TrialState.PRUNED, 3)
+
+
 def test_the_winner_can_be_trained_again(tmp_path):
     assert train(optuna.trial.FixedTrial({}), CURVES[1], offline=True, directory=tmp_path) == 0.1
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
-from trackstop import Dropout
+from trackstop import Dropout, TrackstopError
 from trackstop.optim.regularizers import Regularization
 
 X = torch.ones(500, 4)
@@ -91,6 +91,22 @@ def test_inputs_and_outputs_are_spared_unless_named(model, options, expected):
 def test_dropout_that_cannot_be_right_is_refused(items, model, message):
     with pytest.raises(ValueError, match=message):
         Regularization(items, model, [])
+
+
+def test_a_layer_that_joins_branches_is_asked_about():
+    model = linears(image=(20, 8), table=(3, 4), head=(12, 3))
+    with pytest.raises(ValueError, match="'head' seems to join"):
+        Dropout(0.5).select(model)
+    assert [place.name for place in Dropout(0.5, before="head").select(model)] == ["head"]
+
+
+def test_raw_inputs_that_are_as_wide_as_a_hidden_layer_are_never_dropped():
+    model = linears(image=(20, 8), table=(8, 4), head=(4, 2))
+    attached([Dropout(0.5)], model)
+    with pytest.raises(TrackstopError, match="exclude='table'"):
+        model.table(torch.ones(2, 8))
+    model.image.requires_grad_(False)  # Now they may be the features of a frozen layer.
+    model.table(torch.ones(2, 8))
 
 
 @pytest.mark.parametrize("p", [[0, 0.25, 0.5], lambda epoch: min(0.5, epoch / 4)])

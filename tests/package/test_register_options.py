@@ -35,3 +35,9 @@ def test_code_paths_survive_a_change_of_directory(tmp_path, monkeypatch):
 
 def test_the_example_stays_out_of_the_repr():
     assert "7" not in repr(Register("model", np.full(3, 7)))
+
+
+@pytest.mark.parametrize("name", ["net?", "a\tb", "net\n"])
+def test_a_name_that_no_uri_can_hold_is_refused(name):
+    with pytest.raises(ValueError, match="URI"):
+        Register(name)

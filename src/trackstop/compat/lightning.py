@@ -7,7 +7,7 @@ from torch import nn
 from trackstop.compat.fallback import warn_missing
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningDataModule, LightningModule
+    from lightning.pytorch import LightningDataModule, LightningModule, Trainer
     from lightning.pytorch.loggers import MLFlowLogger
 
 FABRIC_CHILD = "_original_module"
@@ -48,6 +48,21 @@ def metric_prefix(logger: "MLFlowLogger") -> str:
     if prefix is None:
         warn_missing("Lightning", "MLFlowLogger._prefix", "its prefix= is ignored during training")
     return f"{prefix}{logger.LOGGER_JOIN_CHAR}" if prefix else ""
+
+
+def metric_dispatcher(trainer: "Trainer") -> object | None:
+    """The object whose `log_metrics` gets what `self.log` has logged, even with no logger."""
+    dispatcher = getattr(trainer, "_logger_connector", None)
+    if not hasattr(dispatcher, "log_metrics"):
+        consequence = "with logger=False the module sees a logger, which is trackstop's"
+        warn_missing("Lightning", "Trainer._logger_connector", consequence)
+        return None
+    return dispatcher
+
+
+def logging_step(trainer: "Trainer") -> int:
+    """The step that Lightning gives its loggers. With one optimizer it is about the global one."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
 def switch_run(logger: "MLFlowLogger", run_id: str) -> bool:

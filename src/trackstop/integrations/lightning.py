@@ -1,6 +1,6 @@
 """A Lightning callback that tracks `Trainer.fit`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, SupportsFloat, Unpack
 
 from torch import Tensor, nn
@@ -10,7 +10,9 @@ from trackstop.errors import require
 from trackstop.events import Result
 from trackstop.integrations.driver import Driver
 from trackstop.integrations.extras import needs
+from trackstop.integrations.missing_monitor import MissingMonitor
 from trackstop.integrations.options import CallbackOptions
+from trackstop.model.shards import require_unflattened
 from trackstop.run.best_model import BestModel
 from trackstop.run.run import Run
 from trackstop.run.signals import Terminated
@@ -21,7 +23,13 @@ with needs("lightning"):
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
     from trackstop.integrations.lightning_inputs import InputProbe, servable
-    from trackstop.integrations.lightning_logs import RunLogger, SharedLogger
+    from trackstop.integrations.lightning_logs import (
+        SharedLogger,
+        callbacks_of,
+        lend_logger,
+        listen_to_logs,
+    )
+    from trackstop.integrations.lightning_swa import holds_swa_average, keeping_weights, warn_of_swa
 
 
 class TrackstopCallback(EarlyStopping):
@@ -54,6 +62,8 @@ class TrackstopCallback(EarlyStopping):
     def __init__(self, *, resume: bool = True, **options: Unpack[CallbackOptions]) -> None:
         self._driver = Driver({"monitor": "val_loss", **options}, resume)
         self.monitor = self._driver.options["monitor"]
+        self._missing_monitor = MissingMonitor(options)
+        self._holds_swa_average = False
         self._undo = ExitStack()
         self._validation = ExitStack()  # Open while the module holds its average.
         self._logger: SharedLogger | None = None
@@ -98,6 +108,10 @@ class TrackstopCallback(EarlyStopping):
         if stage == "fit":
             self._driver.load(None)
         self._logger = SharedLogger.find(trainer, self._driver, stage, self._undo)
+        if stage == "fit":
+            self._holds_swa_average = False
+            lend_logger(trainer, self._driver, self._undo)
+            self._follow_other_stoppers(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Open the run, now that the optimizers and any checkpoint are loaded."""
@@ -108,6 +122,8 @@ class TrackstopCallback(EarlyStopping):
                 "average= keeps the average that validation has scored, and this fit has no "
                 "validation. Give it a validation_step and a validation loader."
             )
+        require_unflattened(trainer.model or pl_module)
+        warn_of_swa(trainer)
         options: dict[str, Any] = self._logger.options() if self._logger else {}
         model: nn.Module = pl_module
         if register := self._driver.options.get("register"):
@@ -120,9 +136,7 @@ class TrackstopCallback(EarlyStopping):
             self._probe = InputProbe(pl_module, wrapped=trainer.model is not pl_module)
             self._undo.callback(self._probe.close)
         if not self._logger:
-            run_logger = RunLogger(self._driver, trainer)
-            trainer.loggers.append(run_logger)
-            self._undo.callback(trainer.loggers.remove, run_logger)
+            listen_to_logs(trainer, self._driver, self._undo)
         self.on_train_epoch_start(trainer, pl_module)  # A resume within an epoch skips it.
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -169,7 +183,9 @@ class TrackstopCallback(EarlyStopping):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check if validation did not log the monitor, or if there is no validation."""
         if self._driver.run and (self._unchecked is not None or not trainer.enable_validation):
-            if self.monitor not in trainer.callback_metrics:
+            if self._missing_monitor.is_excused(self.monitor, trainer.callback_metrics):
+                self._driver.record(self._unchecked or {}, trainer.global_step)
+            elif self.monitor not in trainer.callback_metrics:
                 self._driver.check(trainer.callback_metrics)  # Raises, and lists the keys.
             self._check_if_new(trainer)
         self._unchecked = None
@@ -178,7 +194,9 @@ class TrackstopCallback(EarlyStopping):
         """Close the run, after Lightning's last checkpoint has saved the last weights."""
         if self._driver.loaded:  # The checkpoint had no epochs left.
             self.on_train_start(trainer, pl_module)
-        self._end(None)
+        self._holds_swa_average = self._driver.run is not None and holds_swa_average(trainer)
+        with keeping_weights(trainer) if self._holds_swa_average else nullcontext():
+            self._end(None)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -189,6 +207,14 @@ class TrackstopCallback(EarlyStopping):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the trainer as it was."""
         self._release()
+
+    def _follow_other_stoppers(self, trainer: Trainer) -> None:
+        """`trainer.early_stopping_callback` is the first stopper, and must stay the user's."""
+        others = [each for each in callbacks_of(trainer) if each is not self]
+        places = [at for at, each in enumerate(others) if isinstance(each, EarlyStopping)]
+        if places and trainer.early_stopping_callback is self:
+            others.insert(places[0] + 1, self)
+            trainer.callbacks = others  # type: ignore[attr-defined]  # The old list is in use.
 
     def _check_if_new(self, trainer: Trainer) -> None:
         """Make a check if the monitor has been logged again."""
@@ -202,6 +228,8 @@ class TrackstopCallback(EarlyStopping):
             trainer.should_stop = True
 
     def _record_afterwards(self, trainer: Trainer, prefix: str) -> None:
+        if self._holds_swa_average:  # They do not describe the run's best.
+            prefix = f"swa/{prefix}"
         if not self._logger:  # It writes them to the run itself.
             metrics = {prefix + key: value for key, value in trainer.callback_metrics.items()}
             self._driver.record_afterwards(metrics, trainer.global_step)

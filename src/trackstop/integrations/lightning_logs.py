@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import Logger, MLFlowLogger
 
-from trackstop.compat.lightning import metric_prefix, switch_run
+from trackstop.compat.lightning import logging_step, metric_dispatcher, metric_prefix, switch_run
 from trackstop.integrations import logger_runs
 from trackstop.integrations.driver import Driver, overridden
 from trackstop.run.mlflow_calls.routing import scripts_active_run
@@ -17,8 +19,50 @@ from trackstop.store.names import LONGEST_VALUE
 _LONGEST_PARAM = LONGEST_VALUE["params"]
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The live list, which Lightning sets but does not declare."""
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return callbacks
+
+
+def lend_logger(trainer: Trainer, driver: Driver, undo: ExitStack) -> None:
+    """Give a trainer without loggers one, if a callback would refuse to run otherwise."""
+    needs_one = any(isinstance(each, LearningRateMonitor) for each in callbacks_of(trainer))
+    if needs_one and not trainer.loggers:
+        _add_logger(trainer, driver, undo)
+
+
+def listen_to_logs(trainer: Trainer, driver: Driver, undo: ExitStack) -> None:
+    """Have metrics reach the run as `log_every_n_steps` and `self.log` say, until `undo` closes.
+
+    It adds no logger, since scripts test `self.logger`, and use the `experiment` of each.
+    """
+    if any(isinstance(logger, RunLogger) for logger in trainer.loggers):
+        return
+    owner: Any = trainer.loggers[0] if trainer.loggers else metric_dispatcher(trainer)
+    if owner is None:
+        _add_logger(trainer, driver, undo)
+        return
+    original = owner.log_metrics
+
+    def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
+        values, at = dict(metrics), step
+        if at is None:
+            at = int(values.pop("step", logging_step(trainer)))
+        driver.record(values, at)
+        original(metrics, step)
+
+    undo.enter_context(overridden(owner, "log_metrics", log_metrics))
+
+
+def _add_logger(trainer: Trainer, driver: Driver, undo: ExitStack) -> None:
+    logger = RunLogger(driver, trainer)
+    trainer.loggers.append(logger)
+    undo.callback(trainer.loggers.remove, logger)
+
+
 class RunLogger(Logger):
-    """A logger, so that metrics reach the run as `log_every_n_steps` and `self.log` say."""
+    """A logger that writes to the run."""
 
     name = version = ""
 

@@ -11,7 +11,9 @@ from trackstop.errors import TrackstopError, require
 from trackstop.events import Result
 from trackstop.integrations.driver import Driver, numeric, overridden
 from trackstop.integrations.extras import needs
+from trackstop.integrations.missing_monitor import MissingMonitor
 from trackstop.integrations.options import CallbackOptions
+from trackstop.model.shards import require_unflattened
 from trackstop.packaging.options import with_default_processor
 from trackstop.run.run import Run
 from trackstop.run.signals import Terminated
@@ -74,10 +76,12 @@ class TrackstopCallback(TrainerCallback):
 
     def __init__(self, *, resume: bool = True, **options: Unpack[CallbackOptions]) -> None:
         self._driver = Driver(options, resume)
+        self._missing_monitor = MissingMonitor(options)
         self._undo = ExitStack()
         self._logger: SharedLogger | None = None
         self._first_step = 0
         self._next_epoch = 0
+        self._epochs_forgotten = 0  # By a Trainer that resumes on data without a length.
         self._stopped = False
         self._loop_is_wrapped = False
         self._unchecked: dict[str, SupportsFloat] = {}  # Only while the loop is not wrapped.
@@ -110,7 +114,12 @@ class TrackstopCallback(TrainerCallback):
         self._stopped, self._unchecked = False, {}
         self._logger = SharedLogger.find(trainer, self._driver) if trainer else None
         with self._ending_on_error():
+            require_unflattened(trainer.model_wrapped if trainer else objects["model"])
+            is_resumed = self._driver.loaded is not None
             settings = args.to_dict()
+            if args.auto_find_batch_size and state.train_batch_size:
+                per_device = state.train_batch_size // max(1, args.n_gpu)
+                settings["per_device_train_batch_size"] = per_device
             options = self._run_options(args, trainer)
             if register := self._driver.options.get("register"):
                 collator = getattr(trainer, "data_collator", None)
@@ -123,6 +132,11 @@ class TrackstopCallback(TrainerCallback):
                 handles_sigterm=args.enable_jit_checkpoint,
                 **options,
             )
+        self._epochs_forgotten = 0
+        if is_resumed and state.num_train_epochs == sys.maxsize:
+            # The Trainer counts from 0 again. Its first pass ends the checkpoint's, if it skips.
+            self._next_epoch = 0
+            self._epochs_forgotten = self.run.epoch + (1 if args.ignore_data_skip else 0)
         self._wrap_loop(trainer)
 
     def on_epoch_begin(self, args: Arguments, state: State, control: Control, **_: object) -> None:
@@ -207,7 +221,7 @@ class TrackstopCallback(TrainerCallback):
     def _begin_epoch(self, epoch: int, state: State, control: Control) -> None:
         limit = None if state.num_train_epochs == sys.maxsize else state.num_train_epochs
         with self._ending_on_error():
-            if self._driver.reach(epoch, limit):
+            if self._driver.reach(self._epochs_forgotten + epoch, limit):
                 self._stopped = control.should_training_stop = True
             self._store_state(state)
         self._next_epoch = epoch + 1
@@ -245,6 +259,8 @@ class TrackstopCallback(TrainerCallback):
         if state.global_step == self._first_step:
             renamed = {f"evaluate/{key}": value for key, value in metrics.items()}
             self._driver.record(renamed, state.global_step)
+        elif self._missing_monitor.is_excused(self._driver.watched[0], metrics):
+            self._driver.record(metrics, state.global_step)
         elif self._driver.check(metrics):
             self._stopped = control.should_training_stop = True
         self._store_state(state)

@@ -27,6 +27,16 @@ def is_flattened(model: torch.nn.Module) -> bool:
     return any(_is_a(module, "FullyShardedDataParallel") for module in model.modules())
 
 
+def require_unflattened(model: torch.nn.Module) -> None:
+    """Refuse the first FSDP, whose weights can only be read by all ranks together."""
+    if is_flattened(model):
+        raise ValueError(
+            "trackstop cannot keep the weights that FullyShardedDataParallel has flattened. Shard "
+            "the model with torch.distributed.fsdp.fully_shard: in Lightning that is "
+            "ModelParallelStrategy, and in Transformers fsdp_config={'version': 2}."
+        )
+
+
 def reshard(model: torch.nn.Module) -> None:
     """After a forward pass, an FSDP2 module shows gathered copies in place of its parameters."""
     for module in model.modules():

@@ -95,6 +95,8 @@ class Register:
 
     def __post_init__(self) -> None:
         require_model_name("name", self.name)
+        expected = "a name with no '?', tab or line break, which a model's URI cannot hold"
+        require(set(self.name).isdisjoint("?\t\r\n"), "name", self.name, expected)
         require_choice("format", self.format, ("auto", *get_args(FormatName)))
         require_choice("store_example", self.store_example, (True, False))
         self._validate_steps()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
+from itertools import combinations
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ class Dropout:
 
     Units are dropped where they enter an `nn.Linear`, so after their activation. By default that
     is every `nn.Linear` whose input is as wide as the output of another, which spares the model's
-    own inputs and outputs.
+    own inputs and outputs. Where widths mislead, an error asks for `before`.
 
     Args:
         p: A probability of at least 0 and below 1. Or a list with one for each epoch, whose last
@@ -75,6 +76,13 @@ class Dropout:
         chosen = selection.choose(linear, self.before, self.exclude)
         if self.before is None:
             hidden = _fed_by_hidden_units(linear)
+            for place in chosen:
+                if place.target not in hidden and _may_read_a_concatenation(place, linear):
+                    raise ValueError(
+                        f"{self!r} cannot tell hidden units from inputs, since {place.name!r} "
+                        "seems to join several branches. Pass before= with the layers whose "
+                        f"input to drop, of {[p.name for p in linear[:8]]}."
+                    )
             chosen = [place for place in chosen if place.target in hidden]
         if not chosen:
             raise ValueError(
@@ -91,6 +99,7 @@ class DropoutHooks:
         self._dropout = dropout
         self._scheduled = callable(dropout.p) or isinstance(dropout.p, tuple)
         self.places = dropout.select(model)
+        self._layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
         # Compiled code reads a schedule from a tensor; each new float would compile it again.
         self._p_tensor = torch.zeros((), device="cpu")
         self.set_epoch(0)
@@ -122,10 +131,33 @@ class DropoutHooks:
         if len(inputs) < 1:
             raise TrackstopError("Dropout needs a positional input: call layer(x), not input=x.")
         x = inputs[0]
+        if self._dropout.before is None and torch.is_grad_enabled() and not x.requires_grad:
+            self._require_hidden(layer, x)
         if self._scheduled and torch.compiler.is_compiling():
             kept = torch.rand_like(x, dtype=torch.float32) >= self._p_tensor
             return (x * kept / (1 - self._p_tensor), *inputs[1:])
         return (nn.functional.dropout(x, self.p), *inputs[1:])
+
+    def _require_hidden(self, layer: nn.Module, x: Tensor) -> None:
+        """An input without a gradient is the output of no layer that is being trained."""
+        feeders = [each for each in self._layers if each is not layer]
+        feeders = [each for each in feeders if each.out_features == x.shape[-1]]
+        if feeders and all(each.weight.requires_grad for each in feeders):
+            name = next(place.name for place in self.places if place.path[-1] is layer)
+            raise TrackstopError(
+                f"{self._dropout!r} took the input of {name!r} for hidden units by its width, but "
+                f"it comes from no trained layer. Pass exclude={name!r}, or before= with the "
+                "layers whose input to drop."
+            )
+
+
+def _may_read_a_concatenation(place: Place, places: Sequence[Place]) -> bool:
+    """Whether its input is as wide as the outputs of two or three layers that come before it."""
+    earlier = [each.target for each in places[: places.index(place)]]
+    outputs = Counter(each.out_features for each in earlier if isinstance(each, nn.Linear))
+    widths = [width for width, count in outputs.items() for _ in range(min(count, 3))]
+    sums = {sum(parts) for size in (2, 3) for parts in combinations(widths, size)}
+    return getattr(place.target, "in_features", None) in sums
 
 
 def _is_called_linear(place: Place) -> bool:

@@ -60,7 +60,7 @@ def digest(model):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def train(key, uri):
+def train(key, uri, on_epoch=None, **options):
     """The user's script. It leaves the digest of its final weights in a file."""
     os.dup2(os.open("trainers.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     torch.set_num_threads(1)
@@ -68,11 +68,13 @@ def train(key, uri):
     model, x = network(), torch.randn(BATCHES * 32 + 64, 16)
     y, loss_of = x.sin().sum(1, keepdim=True), torch.nn.functional.mse_loss
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    names = {"experiment": key, "resume": key, "register": key, "tracking_uri": uri}
+    names = {"experiment": key, "resume": key, "register": key, "tracking_uri": uri, **options}
     with ts.track(
         model, optimizer, decay=ts.ExponentialDecay(0.99), progress=False, **names
     ) as run:
-        for _ in run.epochs(EPOCHS):
+        for epoch in run.epochs(EPOCHS):
+            if on_epoch:
+                on_epoch(epoch)
             model.train()
             for batch in torch.randperm(BATCHES * 32).chunk(BATCHES):
                 optimizer.zero_grad()
@@ -173,7 +175,9 @@ class Soak:
             got = Counter(points(client, found[0].info.run_id, metric))
             self.found[f"{what} lost"] += (wanted - got).total()
             self.found[f"{what} doubled"] += (got - wanted).total()
-        digests = {Path(f"{each}.digest").read_text() for each in (key, "unbroken")}
+        # A trainer may be killed once MLflow has all, and before it has left its digest.
+        files = (Path(f"{each}.digest") for each in (key, "unbroken"))
+        digests = {file.read_text() for file in files if file.exists()}
         if finished:
             uploaded = network()
             ts.load_weights(uploaded, f"models:/{key}/latest", tracking_uri=client.tracking_uri)
@@ -214,9 +218,9 @@ def soak(folder, kills, seed):
     return state
 
 
-def main(arguments=None):
+def main(arguments=None, soak=soak, description=__doc__):
     """Print the counts; return 1 if anything was lost, doubled or left behind."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options, began = parser.parse_args(arguments), time.monotonic()
@@ -224,7 +228,7 @@ def main(arguments=None):
     with tempfile.TemporaryDirectory() as folder:
         state = soak(Path(folder).resolve(), options.kills, options.seed)
     for what, count in [*sorted(state.done.items()), *state.found.items()]:
-        print(f"{what:40}{count:6}")
+        print(f"{what:40}{count:6g}")
     print(f"{'seconds':40}{time.monotonic() - began:6.0f}")
     return int(state.found.total() > 0)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["CI"] = "true"  # On any machine alike, an undelivered run raises unless strict=False.
 os.environ["OMP_NUM_THREADS"] = "1"
 for variable in ("TRACKING_URI", "REGISTRY_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID"):
     os.environ.pop(f"MLFLOW_{variable}", None)

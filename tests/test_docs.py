@@ -63,7 +63,9 @@ def test_the_readme_ends_with_a_champion(client):
     assert client.get_model_version_by_alias("digits-mlp", "champion")
 
 
-@pytest.mark.parametrize("page", ["loop", "tracking", "rules", "mlflow", "resume", "distributed"])
+@pytest.mark.parametrize(
+    "page", ["loop", "tracking", "rules", "mlflow", "resume", "checkpoints", "distributed"]
+)
 def test_a_pages_code_runs(client, page):
     runs = [namespace["run"] for namespace in run_blocks(f"docs/{page}.md") if "run" in namespace]
     assert runs

@@ -2,6 +2,7 @@
 
 from . import classic as classic
 from . import events as events
+from .checkpoints.keep import Keep as Keep
 from .checkpoints.loading import load_weights as load_weights
 from .controllers.combined import Decision as Decision
 from .controllers.decay import ExponentialDecay as ExponentialDecay
@@ -35,6 +36,7 @@ from .registry.promote import rollback as rollback
 from .reports.compare import compare as compare
 from .run.progress import RunState as RunState
 from .run.register_model import register_model as register_model
+from .run.resume import Resume as Resume
 from .run.run import Run as Run
 from .run.track import track as track
 from .shipper.sync import Synced as Synced

@@ -36,6 +36,7 @@ class Result:
         note: How the model was packaged if not as pt2, or why it was not registered.
         best_step: The step of the best check, if the run counts steps.
         served_call: The call of `forward` that the package makes, with the arguments it fixes.
+        last_checkpoint: As `checkpoint`, for the last weights, if they were kept.
 
     Example:
         >>> print(run.result.best_epoch, run.result.model_uri)  # doctest: +SKIP
@@ -56,6 +57,7 @@ class Result:
     note: str | None = None
     served_call: str | None = None
     best_step: int | None = None
+    last_checkpoint: str | None = None
 
 
 @dataclass(frozen=True)

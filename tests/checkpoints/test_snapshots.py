@@ -15,9 +15,10 @@ from torch import nn
 import trackstop as ts
 from trackstop.checkpoints import statefile
 from trackstop.checkpoints.files import Checkpoint, list_checkpoints, newest
+from trackstop.checkpoints.frozen import FrozenWeights
 from trackstop.checkpoints.retention import Retention
 from trackstop.checkpoints.snapshot import Snapshot
-from trackstop.checkpoints.writer import CheckpointWriter
+from trackstop.checkpoints.writer import CheckpointWriter, Write
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
 from trackstop.run.recorder import Recorder
@@ -75,6 +76,7 @@ def test_tied_weights_buffers_and_bf16_survive(tmp_path):
     assert model.head.weight is model.embed.weight
     assert_same(ts.load_weights(Awkward(), run.result), best)
     plain = {key.replace("_orig_mod.", ""): value for key, value in best.items()}
+    del plain["head.weight"]  # It is stored once.
     assert_same(load_file(run.result.checkpoint), plain)
 
 
@@ -92,7 +94,8 @@ def test_buffers_are_reused_and_tied_weights_copied_once():
 def test_on_a_slow_disk_nothing_waits_and_the_latest_state_keeps_its_best(tmp_path_factory, moves):
     folder, turns, write = tmp_path_factory.mktemp("run"), threading.Semaphore(0), statefile.write
     recorder = Recorder(RunFolder(folder), History())
-    writer, weight = CheckpointWriter(Retention(folder, recorder).update), torch.zeros(())
+    writer = CheckpointWriter(Retention(folder, recorder).update, FrozenWeights(nn.ReLU(), folder))
+    weight = torch.zeros(())
     best = state = best_of_state = None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(statefile, "write", lambda *args: turns.acquire() and write(*args))
@@ -102,7 +105,7 @@ def test_on_a_slow_disk_nothing_waits_and_the_latest_state_keeps_its_best(tmp_pa
                 turns.release()
                 continue
             about = {"index": number, "epoch": number, "value": 0.0, "metrics": {}}
-            writer.submit(Checkpoint.at(folder, move, number), {"w": weight}, about)
+            writer.submit(Write(Checkpoint.at(folder, move, number), about), {"w": weight})
             best = number if move == "best" else best
             state, best_of_state = (number, best) if move == "state" else (state, best_of_state)
         turns.release(10)

@@ -11,7 +11,8 @@ import pydantic
 import pytest
 from support.training import train
 
-from trackstop.run.params import differences, flatten, is_limit
+from trackstop.run.params import differences, flatten
+from trackstop.store.changes import is_limit
 
 SECRET = "api_key apiKey hf_token HF_TOKEN token auth_token password db.password client_secret"
 SECRET += " aws_secret_access_key wandb_key credentials.user use_auth_token push_to_hub_token"

@@ -147,6 +147,7 @@ def test_a_finished_key_gives_its_result_and_weights_back(client, name, request,
     options = {"experiment": name, "resume": "key", "register": name, "directory": tmp_path}
     options["offline"] = store == "offline"
     options["tracking_uri"] = request.getfixturevalue("server") if store == "server" else None
+    options["stop"] = ts.EarlyStopping(1)  # A run that reaches its limit keeps its last state.
     first = play([0.9, 0.5, 0.7], **options)
     again = play([0.9, 0.5, 0.7, 0.1], **options)
     assert (again.decisions, again.result) == ([], first.result)

@@ -18,7 +18,8 @@ CURVE = (0.9, 0.7, 0.5, 0.6)
 def train(name, curve=CURVE, *, after_check=lambda index: None, model=None, **options):
     """Track a run in the experiment `name`, with two logged points before each check."""
     model = torch.nn.Linear(2, 1).eval() if model is None else model
-    with ts.track(model, **{"experiment": name, "progress": False, **options}) as run:
+    options = {"experiment": name, "progress": False, "strict": False, **options}
+    with ts.track(model, **options) as run:
         for index, value in enumerate(curve):
             run.log(train_loss=value)
             run.log(train_loss=value)

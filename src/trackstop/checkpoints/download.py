@@ -1,4 +1,4 @@
-"""Getting a run's best weights back from MLflow.
+"""Getting a run's weights back from MLflow.
 
 As a script, ``python -m trackstop.checkpoints.download <answer file>``, it does so for a process
 that must not import MLflow. It reads the source and the store as JSON from standard input.
@@ -9,36 +9,44 @@ import os
 import posixpath
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from trackstop.checkpoints.files import Checkpoint
+from trackstop.checkpoints.files import Checkpoint, frozen_file
+from trackstop.checkpoints.integrity import DamagedFileError, is_sound
+from trackstop.checkpoints.saved_copy import read_saved_copy
+from trackstop.checkpoints.which import Which, absence, kind_of, place_of
 from trackstop.errors import TrackstopError
 from trackstop.store import names
 from trackstop.store.connection import connect
 from trackstop.store.failures import brief
+from trackstop.store.holders import current_claim
 from trackstop.store.uris import redact
 
 
 def download_weights(
-    source: str, folder: Path, tracking_uri: str | os.PathLike[str] | None
+    source: str, folder: Path, tracking_uri: str | os.PathLike[str] | None, which: Which = "best"
 ) -> Checkpoint:
-    """Download the best weights behind a run id, a ``runs:/`` URI or a ``models:/`` URI."""
+    """Download the weights behind a run id, a ``runs:/`` URI or a ``models:/`` URI."""
     if not re.match(r"(runs|models):/|\w+$", source):
         raise TrackstopError(f"{source!r} is no file, run id or models:/ URI: pass one of these.")
+    if which == "best" and source.startswith("runs:/") and f"/{place_of('last')}/" in source:
+        which = "last"  # It is a result's `last_checkpoint`.
     client = connect(tracking_uri)
     try:
         run_id, tags = _resolve(client, source)
-        checkpoint = download_from_run(client, run_id, folder)
+        checkpoint = download_from_run(
+            client, run_id, Checkpoint.at(folder, kind_of(which), 0), which
+        )
     except MlflowException as error:
         raise TrackstopError(
             f"Cannot load {source} from {redact(client.tracking_uri)}: "
             f"{brief(error, client.tracking_uri)}. Check the name and the store."
         ) from None
-    stored = repr(checkpoint.best().value)
-    if tags.get(names.BEST_VALUE, stored) != stored:
+    if which == "best" and tags.get(names.BEST_VALUE) not in (None, repr(checkpoint.best().value)):
         raise TrackstopError(
             f"The run of {source} was trained on and now holds other weights. Load those by the "
             f"run id {run_id}, or load this version with mlflow.pyfunc.load_model."
@@ -46,18 +54,53 @@ def download_weights(
     return checkpoint
 
 
-def download_from_run(client: MlflowClient, run_id: str, folder: Path) -> Checkpoint:
-    """Download a run's best weights to a new folder inside `folder`."""
-    place = posixpath.dirname(names.CHECKPOINT)
-    checkpoint = Checkpoint("best", 0, folder / place)
-    if client.list_artifacts(run_id, place):
-        client.download_artifacts(run_id, place, str(folder))
-    if not checkpoint.files():
+def download_from_run(
+    client: MlflowClient, run_id: str, target: Checkpoint, which: Which = "best"
+) -> Checkpoint:
+    """Download a run's weights as the checkpoint `target`, and their frozen files beside it."""
+    place = _place_while_training(client, run_id, which) or place_of(which)
+    if not download_checkpoint(client, run_id, place, target):
         raise TrackstopError(
-            f"The run {run_id} has no best weights in MLflow: it has not ended, has not been "
-            "delivered (run `trackstop sync`), had no finite check, or is not trackstop's."
+            f"In MLflow, the run {run_id} has {absence(which)} It may not have uploaded them yet "
+            "(run `trackstop sync` if it has ended), or may not be trackstop's. A run without a "
+            'check has only which="last".'
         )
-    return checkpoint
+    return target
+
+
+def _place_while_training(client: MlflowClient, run_id: str, which: Which) -> str | None:
+    """Where the newest saved copy has these weights, if the run has not ended."""
+    tags = client.get_run(run_id).data.tags
+    claim = current_claim(tags)
+    if claim is None or names.STOP_REASON in tags or which == "last":
+        return None
+    copy, rank = read_saved_copy(client, run_id, claim.saved), 1 if which == "best" else which
+    return copy.ranked[rank - 1] if copy and rank <= len(copy.ranked) else None
+
+
+def download_checkpoint(client: MlflowClient, run_id: str, place: str, target: Checkpoint) -> bool:
+    """Download the checkpoint at a place among the artifacts; return False if there is none.
+
+    Raises:
+        DamagedFileError: One of its files fails its checksum.
+    """
+    for stored in client.list_artifacts(run_id, place):
+        name = posixpath.basename(stored.path)
+        if not stored.is_dir and Checkpoint.of_file(Path(name)):
+            _download_file(client, run_id, stored.path, target.path / name)
+    for name in target.frozen_names():
+        if not (file := frozen_file(target.path.parent, name)).exists():
+            _download_file(client, run_id, f"{names.CHECKPOINTS}/{name}/{file.name}", file)
+    return bool(target.files())
+
+
+def _download_file(client: MlflowClient, run_id: str, path: str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent.parent) as draft:
+        file = Path(client.download_artifacts(run_id, path, draft))
+        if not is_sound(file):
+            raise DamagedFileError(f"runs:/{run_id}/{path}")
+        file.replace(target)
 
 
 def _resolve(client: MlflowClient, source: str) -> tuple[str, dict[str, str]]:

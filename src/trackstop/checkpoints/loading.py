@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from trackstop.checkpoints.sources import Source, load_best, local_files, locate
+from trackstop.checkpoints.which import Which, checked
 from trackstop.errors import require
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -16,6 +17,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def load_weights(
     model: Model,
     source: Source,
+    which: Which = "best",
     *,
     tracking_uri: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -26,10 +28,11 @@ def load_weights(
     Args:
         model: A model built as the trained one was; it may be compiled, wrapped or on any device.
         source: A result, a run id, a ``models:/`` URI, or a result's `checkpoint`.
+        which: "best", "last", or a rank from 1, among the weights that `Keep` has kept.
         tracking_uri: The MLflow store, instead of the result's, the configured or the default one.
 
     Raises:
-        TrackstopError: The source has no best weights, or they do not fit the model.
+        TrackstopError: The source lacks these weights, or they are damaged or do not fit.
 
     Example:
         >>> import torch, trackstop as ts
@@ -37,11 +40,12 @@ def load_weights(
         >>> ts.load_weights(model, "models:/digits@champion")  # doctest: +SKIP
     """
     require(isinstance(model, torch.nn.Module), "model", type(model), "a torch.nn.Module")
-    source, tracking_uri = locate(source, tracking_uri)
+    which = checked(which)
+    source, tracking_uri = locate(source, tracking_uri, which)
     with tempfile.TemporaryDirectory() as scratch:
-        if not (files := local_files(source)):
+        if not (files := local_files(source, which)):
             from trackstop.checkpoints.download import download_weights
 
-            files = download_weights(source, Path(scratch), tracking_uri).files()
+            files = download_weights(source, Path(scratch), tracking_uri, which).files()
         load_best(model, files)
     return model

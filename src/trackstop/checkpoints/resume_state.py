@@ -1,7 +1,7 @@
 """What a resume state holds: collecting it from the user's objects, and putting it back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +16,11 @@ from trackstop.checkpoints.extras import (
     load_optimizer,
     optimizer_state,
 )
-from trackstop.checkpoints.files import Checkpoint, read_header
+from trackstop.checkpoints.files import Checkpoint, FrozenLinks, read_header
 from trackstop.checkpoints.randomness import random_state, set_random_state
 from trackstop.checkpoints.weights import put_weights, weights_of
+
+FrozenReader = Callable[[FrozenLinks], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,22 @@ class ResumeState:
     is_own: bool
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, rank: int) -> Self:
+    def read(cls, checkpoint: Checkpoint, rank: int, frozen: FrozenReader) -> Self:
         """Read the files that `rank` needs."""
         files = checkpoint.files()
-        own = statefile.read(files[rank % len(files)])
-        common = own if "model" in own else statefile.read(files[0])
-        return cls(read_header(files[0])["format"], own, common, rank < len(files))
+        file = files[rank % len(files)]
+        own = common = statefile.read(file)
+        if "model" not in own:
+            file, common = files[0], statefile.read(files[0])
+        header = read_header(file)
+        common["model"] |= frozen(header.get("frozen", {}))
+        state = cls(header["format"], own, common, rank < len(files))
+        return state.of_rank(rank) if "other_ranks" in common else state
+
+    def of_rank(self, rank: int) -> Self:
+        """Given rank 0's state, which holds those of the others: that of `rank`."""
+        parts = [self.common, *self.common.get("other_ranks", [])]
+        return replace(self, own=parts[rank % len(parts)], is_own=rank < len(parts))
 
     @property
     def progress(self) -> Mapping[str, Any]:
@@ -75,10 +87,10 @@ class TrainedObjects:
         others = [each for group in groups for each in group["params"] if id(each) not in saved_ids]
         return len([each for each in others if each.data_ptr() not in saved_addresses])
 
-    def collect(self, progress: Mapping[str, object], *, with_model: bool) -> dict[str, object]:
+    def collect(self, progress: Mapping[str, object], *, with_model: bool) -> dict[str, Any]:
         """One rank's part of a resume state. It refers to the live tensors."""
         parameters = list(self.model.parameters())
-        state: dict[str, object] = {
+        state: dict[str, Any] = {
             "progress": progress,
             "random": random_state(parameters),
             "extras": extra_state(self.extras),

@@ -3,9 +3,15 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, get_args
 
-from trackstop.checkpoints.files import Checkpoint, list_checkpoints
+from trackstop.checkpoints.files import (
+    Checkpoint,
+    Kind,
+    frozen_announcement,
+    list_checkpoints,
+    ranked,
+)
 from trackstop.journal.records import FileReady, FileRemoved
 
 
@@ -24,17 +30,16 @@ def superseded(found: Sequence[Checkpoint], whole: Sequence[Checkpoint]) -> list
     """The checkpoints that nothing needs any longer, given all and the whole ones, newest first.
 
     Kept are the newest whole one of each kind, whatever is newer and so still being written, and
-    the best weights that belong with each state that is kept.
+    the best weights: as they stand now, and as they stood at each state that is kept.
     """
 
     def is_replaced(old: Checkpoint) -> bool:
+        if old.kind in ("best", "top"):
+            return old in whole or any(new.serial > old.serial for new in whole)
         return any(new.kind == old.kind and new.serial > old.serial for new in whole)
 
-    def best_of(state: Checkpoint) -> Checkpoint | None:
-        bests = (each for each in whole if each.kind == "best" and each.serial < state.serial)
-        return next(bests, None)
-
-    needed = [best_of(each) for each in found if each.kind == "state" and not is_replaced(each)]
+    states = [each for each in found if each.kind == "state" and not is_replaced(each)]
+    needed = [each for moment in (None, *states) for each in ranked(whole, moment)]
     return [each for each in found if is_replaced(each) and each not in needed]
 
 
@@ -56,13 +61,15 @@ class Retention:
         unneeded = superseded(found, whole)
         kept = {each.path.name: each for each in reversed(whole) if each not in unneeded}
         announced = dict(self._journal.files)
-        records: list[FileReady | FileRemoved] = [
-            each.announcement() for name, each in kept.items() if name not in announced
-        ]
+        new = [each for name, each in kept.items() if name not in announced]
+        frozen = {name for each in new for name in each.frozen_names()} - announced.keys()
+        records: list[FileReady | FileRemoved] = []
+        records += [frozen_announcement(self._folder, name) for name in sorted(frozen)]
+        records += [each.announcement() for each in new]
         records += [
             FileRemoved(name)
             for name, file in announced.items()
-            if file.role in ("best", "state") and name not in kept
+            if file.role in get_args(Kind) and name not in kept
         ]
         with self._lock:
             if not self._frozen:

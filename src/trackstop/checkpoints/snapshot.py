@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 
-from trackstop.checkpoints.statefile import Tensors, pack, unpack
+from trackstop.checkpoints.statefile import Tensors, identity, on_host, pack, unpack
 from trackstop.compat.torch import copy_all
+from trackstop.system.free_memory import available_bytes
 
 # A copy stays on a GPU only if this share of the GPU is still free beside two such copies.
 _DEVICE_HEADROOM = 0.25
+# New buffers take at most this share of the free memory, since training needs more than a check.
+_MEMORY_SHARE = 0.5
+_NEGLIGIBLE_BYTES = 2**24
 _FORM = attrgetter("shape", "dtype", "device")
 
 
@@ -39,12 +43,17 @@ class Snapshot:
     @torch.inference_mode(False)  # Buffers made in inference mode could not be reused outside it.
     @torch.no_grad()
     def take(self, state: object) -> None:
-        """Copy `state`. Tied tensors are copied once."""
+        """Copy `state`. Tied tensors are copied once.
+
+        Raises:
+            MemoryError: There is no room for the copy. What the snapshot held is lost.
+        """
         tensors: Tensors = {}
         self.tree = pack(state, tensors)
         self._names, self._in_flight = list(tensors), []
         live = list(tensors.values())
         self._plan(live)
+        self._require_room(live)
         for device, places in self._places_by_device.items():
             sources = [live[place] for place in places]
             if device.type != "cuda":
@@ -57,6 +66,16 @@ class Snapshot:
             copied.record(torch.cuda.current_stream(device))
             self._in_flight.append((copied, places, staged))
 
+    @classmethod
+    def without_copy(cls, state: object) -> "Snapshot":
+        """One that is made of the live tensors, and so is valid only until they change."""
+        snapshot = cls()
+        tensors: Tensors = {}
+        snapshot.tree = pack(state, tensors)
+        snapshot._names, snapshot._places = list(tensors), list(range(len(tensors)))
+        snapshot._buffers = dict(enumerate(on_host(tensors).values()))
+        return snapshot
+
     def reserve(self, state: object, wanted: Callable[[], bool]) -> None:
         """Make the buffers for the CPU tensors of `state`, for as long as they are `wanted`.
 
@@ -65,6 +84,7 @@ class Snapshot:
         tensors: Tensors = {}
         pack(state, tensors)
         self._plan(live := list(tensors.values()))
+        self._require_room(live)
         for place in self._places_by_device.get(torch.device("cpu"), []):
             if not wanted():
                 return
@@ -106,12 +126,18 @@ class Snapshot:
         places = list(range(len(live)))
         if len(set(addresses)) < len(live):
             first: dict[object, int] = {}
-            identities = map(_identity, live)
-            places = [first.setdefault(identity, at) for at, identity in enumerate(identities)]
+            identities = map(identity, live)
+            places = [first.setdefault(each, at) for at, each in enumerate(identities)]
         if (forms, places) != (self._forms, self._places):
             self._forms, self._places, self._places_by_device = forms, places, defaultdict(list)
             for place in dict.fromkeys(places):
                 self._places_by_device[live[place].device].append(place)
+
+    def _require_room(self, live: list[torch.Tensor]) -> None:
+        """The system grants memory that it does not have, and kills the process that uses it."""
+        missing = sum(live[place].nbytes for place in set(self._places) - self._buffers.keys())
+        if missing > _NEGLIGIBLE_BYTES and missing > _MEMORY_SHARE * available_bytes():
+            raise MemoryError(f"There is no room for a copy of {missing / 1e6:.0f} MB.")
 
     def _buffers_for(
         self, places: Sequence[int], like: Sequence[torch.Tensor]
@@ -123,19 +149,14 @@ class Snapshot:
         return [buffers[place] for place in places]
 
 
-def _identity(tensor: torch.Tensor) -> object:
-    """What two tensors share only if they have the same values."""
-    address = torch.Tensor.data_ptr(tensor)
-    if address == 0:  # A subclass that wraps other tensors has no memory of its own.
-        return id(tensor)
-    return address, _FORM(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-
-
 def _allocate(like: torch.Tensor) -> torch.Tensor:
     if like.is_cuda:
         with suppress(RuntimeError):  # The system limits how much can be pinned.
             return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    try:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    except RuntimeError as error:
+        raise MemoryError(str(error)) from None
 
 
 def _copy_on_device(sources: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,21 +1,22 @@
-"""Finding the best weights that a user names, and making a model of them. It needs no MLflow."""
+"""Finding the weights that a user names, and making a model of them. It needs no MLflow."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
 
 from trackstop.checkpoints import stored_attributes
-from trackstop.checkpoints.files import Checkpoint, read_header
+from trackstop.checkpoints.files import Checkpoint, list_checkpoints, read_header
 from trackstop.checkpoints.statefile import read_weights
 from trackstop.checkpoints.weights import put_weights
+from trackstop.checkpoints.which import Which, absence, chosen, kind_of, place_of
 from trackstop.errors import TrackstopError, require
 from trackstop.events import Result
 from trackstop.journal.folder import RunFolder
 from trackstop.model import attributes
 from trackstop.model.modes import in_mode
+from trackstop.store import names
 from trackstop.store.uris import with_credentials
 
 Source = Result | str | os.PathLike[str]
@@ -24,27 +25,33 @@ Source = Result | str | os.PathLike[str]
 Store = str | os.PathLike[str] | None
 
 
-def locate(source: Source, tracking_uri: Store) -> tuple[str, Store]:
+def locate(source: Source, tracking_uri: Store, which: Which = "best") -> tuple[str, Store]:
     """A path, run id or URI for `source`, and the store to look in."""
     if isinstance(source, Result):
-        if source.checkpoint is None:
-            raise TrackstopError(f"This run has no best weights. {source.message}")
+        checkpoint = source.last_checkpoint if which == "last" else source.checkpoint
+        if checkpoint is None:
+            hint = ' Its last ones load with which="last".' if source.last_checkpoint else ""
+            raise TrackstopError(f"This run has {absence(which)}{hint} {source.message}")
         tracking_uri = tracking_uri or with_credentials(source.tracking_uri)
         # The file of a run that was pending is gone once the run has been delivered.
-        here = Path(source.checkpoint).exists()
-        source = source.checkpoint if here else source.run_id or _delivered_run(source.checkpoint)
+        here = Path(checkpoint).exists()
+        source = checkpoint if here else source.run_id or _delivered_run(checkpoint)
     ok = isinstance(source, str | os.PathLike)
     require(ok, "source", source, "run.result, a run id, a models:/ URI or a checkpoint's path")
     return os.fspath(source), tracking_uri
 
 
-def local_files(source: str) -> list[Path]:
-    """The files of the checkpoint, if `source` is the path of one of them."""
+def local_files(source: str, which: Which = "best") -> list[Path]:
+    """If `source` is a file: those of its checkpoint, or of `which` other one of the same run."""
     if not (file := Path(source)).is_file():
         return []
-    if not re.fullmatch(r"best\.\d+-of-\d+\.safetensors", file.name):
+    checkpoint = Checkpoint.of_file(file.absolute())
+    if which != "best" and not (checkpoint and checkpoint.kind == which):
+        if checkpoint is None or (checkpoint := _beside(checkpoint, which)) is None:
+            raise TrackstopError(f"The folder of {source} has {absence(which)}")
+    elif checkpoint is None or "-of-" not in file.name:
         return [file]
-    files = Checkpoint("best", 0, file.parent).files()
+    files = checkpoint.files()
     require(bool(files), "source", source, "a shard that has all the others beside it")
     return files
 
@@ -76,6 +83,16 @@ def load_best(model: nn.Module, files: Sequence[Path], *, as_validated: bool = F
         return []
     now = attributes.Attributes(model)
     return [attributes.describe(path) for path in unknown if attributes.is_array(now[path])]
+
+
+def _beside(given: Checkpoint, which: Which) -> Checkpoint | None:
+    """Another checkpoint of the same run, in its folder or among its artifacts."""
+    folder = given.path.parent
+    if any(each.path == given.path for each in list_checkpoints(folder)):
+        return chosen(folder, which)
+    artifacts = folder if given.path.name == names.CHECKPOINTS else folder.parent
+    other = Checkpoint(kind_of(which), 0, artifacts / place_of(which))
+    return other if other.files() else None
 
 
 def _within_average(path: attributes.Path) -> attributes.Path:

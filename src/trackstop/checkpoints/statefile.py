@@ -1,6 +1,7 @@
 """Nested state as a safetensors file: the tensors, and a JSON tree of the rest. No pickle."""
 
 import base64
+import ctypes
 import json
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,16 @@ from typing import Any
 import numpy as np
 import safetensors
 import torch
+import xxhash
 
-from trackstop.checkpoints.files import METADATA_KEY, Details, Header, read_header
+from trackstop.checkpoints.files import Details, FrozenLinks, Header, find_frozen, read_header
+from trackstop.checkpoints.integrity import (
+    CHECKSUM_KEY,
+    METADATA_KEY,
+    DamagedFileError,
+    file_checksum,
+    is_sound,
+)
 from trackstop.compat.torch import shard_offset
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
@@ -22,6 +31,7 @@ from trackstop.system.files import replacing
 
 Tensors = dict[str, torch.Tensor]
 
+_FORM = attrgetter("shape", "dtype", "device")
 _PLAIN = (type(None), bool, int, float, str)
 _STORABLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -125,14 +135,54 @@ def survives(value: object) -> bool:
         return False
 
 
+def identity(tensor: torch.Tensor) -> object:
+    """What two tensors share only if they have the same values."""
+    address = torch.Tensor.data_ptr(tensor)
+    if address == 0:  # A subclass that wraps other tensors has no memory of its own.
+        return id(tensor)
+    return address, _FORM(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def on_host(tensors: Tensors) -> Tensors:
+    """The tensors as `write` takes them. Only those that are not so already are copied."""
+    moved: dict[object, torch.Tensor] = {}
+    for tensor in tensors.values():
+        if (key := identity(tensor)) not in moved:
+            moved[key] = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return {name: moved[identity(tensor)] for name, tensor in tensors.items()}
+
+
+def digest(tensor: torch.Tensor) -> bytes:
+    """A digest of the bytes of a contiguous CPU tensor."""
+    if tensor.numel() == 0:
+        return xxhash.xxh3_128_digest(b"")
+    if tensor.data_ptr() == 0:
+        raise TrackstopError(f"A {type(tensor).__name__} cannot be written without a copy.")
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    whole = xxhash.xxh3_128()
+    whole.update(memoryview(memory))  # Unlike the one-shot function, this lets other threads run.
+    return whole.digest()
+
+
 def write(
     file: Path,
     tree: object,
     tensors: Tensors,
     about: Mapping[str, object],
     details: Details | None = None,
+    frozen: FrozenLinks | None = None,
 ) -> None:
-    """Write contiguous CPU tensors atomically. Tied tensors are stored under each name."""
+    """Write contiguous CPU tensors atomically. Tied tensors are stored under their first name."""
+    header = Header(format=records.FORMAT, about=dict(about), tree=tree)
+    first_names: dict[object, str] = {}
+    for name, tensor in tensors.items():
+        if (first := first_names.setdefault(identity(tensor), name)) != name:
+            header.setdefault("tied", {})[name] = first
+    if details:
+        header["details"] = details
+    if frozen:
+        header["frozen"] = frozen
+    stored = {name: tensors[name] for name in first_names.values()}
     specs = {
         name: safetensors.TensorSpec(
             dtype=str(tensor.dtype).removeprefix("torch."),
@@ -140,31 +190,66 @@ def write(
             data_ptr=tensor.data_ptr(),
             data_len=tensor.nbytes,
         )
-        for name, tensor in tensors.items()
+        for name, tensor in stored.items()
     }
-    header = Header(format=records.FORMAT, about=dict(about), tree=tree)
-    if details:
-        header["details"] = details
+    text = json.dumps(header)
+    metadata = {"format": "pt", METADATA_KEY: text, CHECKSUM_KEY: _checksum(text, stored)}
     file.parent.mkdir(exist_ok=True)
     with replacing(file) as draft:
-        safetensors.serialize_file(specs, draft, {"format": "pt", METADATA_KEY: json.dumps(header)})
+        try:
+            safetensors.serialize_file(specs, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
 
 
 def read(file: Path) -> Any:
-    """The state that a file holds, in memory of its own."""
-    try:
-        with safetensors.safe_open(file, "pt", backend="pread") as opened:
-            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise TrackstopError(f"{file} is no whole safetensors file ({error}).") from None
-    return unpack(read_header(file)["tree"], tensors)
+    """The state that a file itself holds, in memory of its own.
+
+    Raises:
+        DamagedFileError: It fails its checksum.
+    """
+    header = read_header(file)
+    with safetensors.safe_open(file, "pt", backend="pread") as opened:
+        metadata = opened.metadata()
+        tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    if (stored := metadata.get(CHECKSUM_KEY)) and stored != _checksum(
+        metadata[METADATA_KEY], tensors
+    ):
+        raise DamagedFileError(file)
+    return _unpacked(header, tensors)
+
+
+@torch.no_grad()
+def read_into(file: Path, state: object) -> Any:
+    """As `read`, but one tensor at a time, and into those of `state` that have the same form."""
+    if not is_sound(file):
+        raise DamagedFileError(file)
+    header, live = read_header(file), Tensors()
+    pack(state, live)
+    tensors = {}
+    with safetensors.safe_open(file, "pt", backend="pread") as opened:
+        for name in opened.keys():  # noqa: SIM118
+            tensor, target = opened.get_tensor(name), live.get(name)
+            fits = target is not None and _FORM(target) == _FORM(tensor)
+            tensors[name] = live[name].detach().copy_(tensor) if fits else tensor
+    return _unpacked(header, tensors)
+
+
+def read_frozen(links: FrozenLinks, folder: Path) -> dict[str, Any]:
+    """The weights that a file in `folder` links to."""
+    weights: dict[str, Any] = {}
+    for name in sorted({name for name, _ in links.values()}):
+        held = read(find_frozen(folder, name))
+        weights |= {key: held[key] for key, (holder, _) in links.items() if holder == name}
+    return weights
 
 
 def read_weights(files: Sequence[Path]) -> dict[str, Any]:
     """Whole weights from one file, or from the files of every rank of a sharded model."""
     weights: dict[str, Any] = {}
     for file in files:
-        for key, value in read(file).items():
+        frozen = read_frozen(read_header(file).get("frozen", {}), file.parent)
+        for key, value in (frozen | read(file)).items():
             if not isinstance(value, Shard):
                 weights.setdefault(key, value)
                 continue
@@ -173,6 +258,15 @@ def read_weights(files: Sequence[Path]) -> dict[str, Any]:
             ranges = zip(value.offset, value.piece.shape, strict=True)
             weights[key][tuple(slice(at, at + size) for at, size in ranges)] = value.piece
     return weights
+
+
+def _unpacked(header: Header, tensors: Tensors) -> Any:
+    tied = {name: tensors[first] for name, first in header.get("tied", {}).items()}
+    return unpack(header["tree"], tensors | tied)
+
+
+def _checksum(header: str, tensors: Tensors) -> str:
+    return file_checksum(header, {name: digest(tensor) for name, tensor in tensors.items()})
 
 
 def _are_plain_tensors(mapping: Mapping[Any, Any]) -> bool:

@@ -106,7 +106,10 @@ class ValidatedWeights:
         self._holds_copy = self.is_swapped or reasons >= 2
         if self._holds_copy:
             self._snapshot = self._snapshot or Snapshot()
-            self._snapshot.take(plain_tensors(_changing_state(self._trained)))
+            try:
+                self._snapshot.take(plain_tensors(_changing_state(self._trained)))
+            except MemoryError:  # A swap is then noticed and told, as for any pass without a copy.
+                self._snapshot, self._holds_copy = None, False
 
     def reader(self) -> Callable[[], dict[str, Any]] | None:
         """What reads the copy until the next pass begins; None if this pass was not copied."""

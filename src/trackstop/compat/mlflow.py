@@ -158,17 +158,26 @@ def artifact_uploader(location: str, uri: str) -> Callable[[str, str | None], No
     The client's public uploads take a whole folder or a run, and keep to the store's URI and
     login with which they first reached that run.
     """
+    repository = _repository(location, uri, "an upload that fails starts again with its first file")
+    return repository.log_artifact if repository else None
+
+
+def artifact_remover(location: str, uri: str) -> Callable[[str], None] | None:
+    """A function that deletes a path under the artifact URI `location`; None if unknown."""
+    repository = _repository(location, uri, "older checkpoints stay among a run's artifacts")
+    return repository.delete_artifacts if repository else None
+
+
+def _repository(location: str, uri: str, consequence: str) -> Any:
     found = _find_all(
-        "an upload that fails starts again with its first file",
+        consequence,
         "mlflow.store.artifact.artifact_repository_registry.get_artifact_repository",
         "mlflow.utils.uri.add_databricks_profile_info_to_artifact_uri",
     )
     if not found:
         return None
     repository_at, with_profile = found
-    repository = repository_at(with_profile(location, uri), tracking_uri=uri)
-    upload: Callable[[str, str | None], None] = repository.log_artifact
-    return upload
+    return repository_at(with_profile(location, uri), tracking_uri=uri)
 
 
 def sql_store() -> SqlStore | None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
+from trackstop.checkpoints.keep import Keep
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
 from trackstop.optim.averaging import Average
@@ -29,6 +30,8 @@ class CallbackOptions(TypedDict, total=False):
     regularize: Regularizer | Sequence[Regularizer] | None
     average: Average | None
     register: str | Register | None
+    keep: Keep | None
+    upload_every: float | None
     dataset: str | None
     nested: bool
     run_id: str | None

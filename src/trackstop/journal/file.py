@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import shutil
 import threading
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,8 +14,11 @@ import msgspec
 from trackstop.errors import TrackstopError
 from trackstop.journal.encoding import numbers_to_line, to_line
 from trackstop.journal.records import Points, Record, require_format
+from trackstop.system.files import replacing
 
 _log = logging.getLogger("trackstop")
+
+_TAIL_BYTES = 1 << 16
 
 
 def read_records(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
@@ -39,6 +44,12 @@ def read_records(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
                 yield _as_record(fields, path), offset
 
 
+def last_record(path: Path) -> Record | None:
+    """The last whole record, unless it is a long one."""
+    records = read_records(path, max(0, path.stat().st_size - _TAIL_BYTES))
+    return next((record for record, _ in deque(records, maxlen=1)), None)
+
+
 def _as_record(fields: dict[str, object], path: Path) -> Record:
     if isinstance(version := fields.get("format"), int):
         require_format(version, path)
@@ -57,18 +68,31 @@ class JournalWriter:
 
     Attributes:
         error: Why records are waiting in memory, if any are.
+        lock: Is held while it writes. A signal handler may take it again in the midst of that.
     """
 
     def __init__(self, path: Path) -> None:
         self.error: OSError | None = None
         self._file = path.open("ab+", buffering=0)
-        self._lock = threading.Lock()
-        self._unwritten = bytearray()
+        self._path = path
+        self.lock = threading.RLock()
+        self._unwritten: deque[bytes] = deque()
+        self._is_writing = False
         self._close_torn_line()
 
     def append(self, record: Record) -> None:
         """Hand a record to the operating system, which outlives this process."""
         self._write(numbers_to_line(record) if isinstance(record, Points) else to_line(record))
+
+    def write_again(self) -> None:
+        """Make the file anew after it has been deleted. The system keeps it while it is open."""
+        with self.lock:
+            deleted = self._file
+            deleted.seek(0)
+            with replacing(self._path) as draft, draft.open("wb") as copy:
+                shutil.copyfileobj(deleted, copy)
+            self._file = self._path.open("ab+", buffering=0)
+            deleted.close()
 
     def close(self) -> None:
         """Close the file."""
@@ -81,12 +105,17 @@ class JournalWriter:
                 self._write(b"\n")
 
     def _write(self, data: bytes) -> None:
-        with self._lock:
-            self._unwritten += data
+        with self.lock:
+            self._unwritten.append(data)
+            if self._is_writing:  # This is a signal handler, and the interrupted call writes it.
+                return
             try:
+                self._is_writing = True
                 while self._unwritten:
-                    written = self._file.write(self._unwritten)
-                    del self._unwritten[:written]
+                    first = self._unwritten[0]
+                    self._unwritten[0] = first[self._file.write(first) :]
+                    if not self._unwritten[0]:
+                        self._unwritten.popleft()
             except OSError as error:
                 if self.error is None:
                     _log.warning(
@@ -98,3 +127,5 @@ class JournalWriter:
                 self.error = error
             else:
                 self.error = None
+            finally:
+                self._is_writing = False

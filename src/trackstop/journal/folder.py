@@ -1,6 +1,7 @@
 """The folder of one run, and who owns which of its files."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ from trackstop.journal.file import read_records
 from trackstop.journal.history import History
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Address, Start
+
+FETCHED_JOURNAL = "journal.fetched"
+
+_CHECKPOINT = re.compile(r"(best|top|last|state|frozen)-\w+")
 
 
 def resolve_directory(directory: str | os.PathLike[str] | None) -> Path:
@@ -32,8 +37,8 @@ class RunFolder:
     """The files of one run. Anyone may read them, and a file's owner writes or deletes it.
 
     The holder of the trainer's lock owns the journal and the files that it announces. The holder
-    of the shipper's lock owns the receipt, the log, `notes`, `mlmodel` and `table`. The system
-    frees a lock when its process dies.
+    of the shipper's lock owns the receipt, the log, `notes`, `mlmodel`, `table` and `saving`.
+    The system frees a lock when its process dies.
     """
 
     path: Path
@@ -84,8 +89,13 @@ class RunFolder:
         return self.path / "table"
 
     @property
+    def saving(self) -> Path:
+        """The checkpoints that the shipper is uploading while the run trains."""
+        return self.path / "saving"
+
+    @property
     def download(self) -> Path:
-        """Weights that the shipper has fetched. They are the trainer's once they lie here."""
+        """Files that the shipper has fetched. They are the trainer's once they lie here."""
         return self.path / "download"
 
     def create(self) -> None:
@@ -93,6 +103,23 @@ class RunFolder:
         hidden = self.path if self.path.parent.exists() else self.path.parent
         self.path.mkdir(parents=True, exist_ok=True)
         (hidden / ".gitignore").write_text("*\n")
+
+    def take_download(self) -> None:
+        """Move what the shipper has fetched into its place. A journal goes last."""
+        for fetched in sorted(self.download.iterdir(), key=Path.is_file):
+            target = self.journal if fetched.name == FETCHED_JOURNAL else self.path / fetched.name
+            shutil.rmtree(target, ignore_errors=True)
+            fetched.replace(target)
+        self.download.rmdir()
+
+    def set_aside(self) -> None:
+        """Move the trainer's files out of the way of newer ones. They go when the run is done."""
+        aside = self.path / new_folder_name("replaced")
+        own = [each for each in self.path.iterdir() if _CHECKPOINT.fullmatch(each.name)]
+        for each in filter(Path.exists, [self.journal, *own, self.package, self.artifacts]):
+            aside.mkdir(exist_ok=True)
+            # Under its own name, a journal would make this the folder of a run.
+            each.replace(aside / ("journal.replaced" if each == self.journal else each.name))
 
     def lock(self, owner: Literal["trainer", "shipper"], seconds: float = 0) -> BaseFileLock | None:
         """Take a lock, waiting up to `seconds`; None if another holds it."""
@@ -151,6 +178,8 @@ class RunFolder:
     def clean_up(self) -> None:
         """Delete the trainer's files, if MLflow has them and the run cannot be resumed.
 
+        The checkpoints stay if it can be extended, since MLflow lacks its last state.
+
         It takes the trainer's lock, so it does nothing while a training holds the run. The
         trainer and the shipper both call it when they are done. If neither gets to do it, the
         run stays pending, and the next sync does.
@@ -160,8 +189,10 @@ class RunFolder:
         try:
             delivered = self.delivered_history()
             if delivered and not delivered.resumable:
+                shippers = self.notes, self.mlmodel, self.table, self.saving
                 for child in self.path.iterdir():
-                    if child.is_dir() and child not in (self.notes, self.mlmodel, self.table):
+                    is_kept = delivered.can_be_extended and _CHECKPOINT.fullmatch(child.name)
+                    if child.is_dir() and child not in shippers and not is_kept:
                         shutil.rmtree(child, ignore_errors=True)
                 self.journal.unlink(missing_ok=True)
         finally:

@@ -15,6 +15,17 @@ from trackstop.store import names
 _RECENT_CHECKS = 10_000
 
 
+class Position(Struct, frozen=True):
+    """How far a run's journals have got: the latest start or resume, and the count of records."""
+
+    attempt: str
+    records: int
+
+    def has_reached(self, other: "Position") -> bool:
+        """Whether this is `other`, or later in the same attempt."""
+        return self.attempt == other.attempt and self.records >= other.records
+
+
 class History(Struct):
     """What a run has recorded so far.
 
@@ -34,6 +45,9 @@ class History(Struct):
         late_params: The params of `log_params`, with their latest values.
         late_tags: The tags of `set_tags`.
         series: The origin, the key and the stored name of each metric, once the run is delivered.
+        count: How many records there have been. The trainer does not count its own points.
+        attempts: The name of the start and of each resume, with the count of records before it.
+        saving: The latest attempt's setting.
     """
 
     start: records.Start | None = None
@@ -51,6 +65,9 @@ class History(Struct):
     late_params: dict[str, str] = field(default_factory=dict)
     late_tags: dict[str, str] = field(default_factory=dict)
     series: list[tuple[str, str, str]] = field(default_factory=list)
+    count: int = 0
+    attempts: dict[str, int] = field(default_factory=dict)
+    saving: records.Saving | None = None
 
     @classmethod
     def of(cls, journal: Path) -> Self:
@@ -71,6 +88,30 @@ class History(Struct):
         """The params as they stand after the latest resume."""
         first = self.start.params if self.start else {}
         return {key: value for key, value in (first | self.changed).items() if value is not None}
+
+    @property
+    def can_be_extended(self) -> bool:
+        """Whether a run that has finished keeps its last state, to go on to a higher limit."""
+        if self.start is None or self.start.resume_key is None or self.end is None:
+            return False
+        return self.end.reason == "completed" or bool(self.saving and self.saving.extend)
+
+    @property
+    def position(self) -> Position | None:
+        """How far it has got."""
+        return Position(next(reversed(self.attempts)), self.count) if self.attempts else None
+
+    def has_reached(self, other: Position) -> bool:
+        """Whether it has all that a journal at `other` has."""
+        if other.attempt not in self.attempts:
+            return False
+        begins = self.attempts[other.attempt]
+        later = (count for count in self.attempts.values() if count > begins)
+        return other.records <= min(later, default=self.count)
+
+    def was_resumed_after(self, attempt: str) -> bool:
+        """Whether its latest attempt is a resume, and began later than that one."""
+        return self.resumes > 0 and any(each > attempt for each in list(self.attempts)[-1:])
 
     def has_check(self, index: int, value: float) -> bool:
         """Whether the check `index` has been recorded with this value of the monitor."""
@@ -102,8 +143,11 @@ class History(Struct):
                 if record.carried:
                     self.become(msgspec.convert(record.carried, History))
                 self.start = replace(record, carried=None)
+                if not self.attempts:
+                    self.attempts[record.attempt], self.saving = self.count, record.saving
             case records.Resume():
                 self.end, self.resumes = None, record.resumes
+                self.attempts[record.attempt], self.saving = self.count, record.saving
                 self.changed.update({key: new for key, (_, new) in record.changed.items()})
             case records.EpochLimit():
                 self.epochs = record.limit
@@ -124,3 +168,4 @@ class History(Struct):
                 self.files.pop(record.path, None)
             case records.End():
                 self.end = record
+        self.count += 1

@@ -39,7 +39,7 @@ class PointBuffer:
         self._series: SeriesState = {}
         self._calls: deque[tuple[float, int | None, Values]] = deque()
         self._waiting = 0
-        self._lock = threading.Lock()
+        self._lock, self._is_flushing = writer.lock, False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._tick, name="trackstop-points", daemon=True)
         self._thread.start()
@@ -54,10 +54,15 @@ class PointBuffer:
     def flush(self, *, wait: bool = True) -> None:
         """Write the buffer; without `wait`, only up to the first value that is not ready."""
         with self._lock:
-            self._waiting = 0
-            points = self._take_points(wait)
-            for first in range(0, len(points), _POINTS_PER_RECORD):
-                self._writer.append(Points(points[first : first + _POINTS_PER_RECORD]))
+            if self._is_flushing:  # This is a signal handler, in the midst of a flush.
+                return
+            try:
+                self._is_flushing, self._waiting = True, 0
+                points = self._take_points(wait)
+                for first in range(0, len(points), _POINTS_PER_RECORD):
+                    self._writer.append(Points(points[first : first + _POINTS_PER_RECORD]))
+            finally:
+                self._is_flushing = False
 
     def state_dict(self) -> SeriesState:
         """Where each key stands, once the buffer is written."""

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from trackstop.errors import TrackstopError
 from trackstop.journal.encoding import to_line
-from trackstop.journal.history import History
+from trackstop.journal.history import History, Position
 from trackstop.journal.records import FORMAT, Address, require_format
 from trackstop.system.files import replacing
 
@@ -24,6 +24,7 @@ class Outcome(Struct, frozen=True):
     version: int | None = None
     checkpoint: str | None = None
     note: str | None = None
+    last_checkpoint: str | None = None
 
 
 class Receipt(Struct):
@@ -41,6 +42,9 @@ class Receipt(Struct):
         ended: The token of that ending, unless the run has been resumed since.
         history: The journal's summary up to `offset`, if the run ended there and that ending has
             been delivered, files and all.
+        position: The furthest that this folder has claimed for itself in MLflow.
+        stored_steps: If the run was taken over from a later journal, the highest step that each
+            metric had by then.
     """
 
     format: int = FORMAT
@@ -54,6 +58,8 @@ class Receipt(Struct):
     outcome: Outcome = field(default_factory=Outcome)
     ended: str | None = None
     history: History | None = None
+    position: Position | None = None
+    stored_steps: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: Path) -> Self:

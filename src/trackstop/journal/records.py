@@ -11,12 +11,13 @@ from msgspec.structs import force_setattr
 from trackstop.controllers.combined import Best
 from trackstop.controllers.comparison import Mode
 from trackstop.errors import TrackstopError
+from trackstop.store.changes import Changes
 
 FORMAT = 2
 
 _LOCAL_UI = "http://127.0.0.1:5000"
 
-Role = Literal["best", "state", "model", "artifact"]
+Role = Literal["best", "top", "last", "state", "frozen", "model", "artifact"]
 """What an announced file is for. It decides when the file is uploaded, and where to."""
 
 Unit = Literal["epochs", "steps"]
@@ -24,9 +25,6 @@ Unit = Literal["epochs", "steps"]
 
 Point = tuple[str, int, int, float]
 """A key, a step, a time in milliseconds, and a value."""
-
-Changes = dict[str, tuple[str | None, str | None]]
-"""The old and the new value of each param that differs."""
 
 
 def now() -> int:
@@ -69,6 +67,20 @@ class Address(Struct, frozen=True):
         return f"{site}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
 
 
+class Saving(Struct, frozen=True):
+    """How a copy of the checkpoints is kept in MLflow while the run trains.
+
+    Attributes:
+        every: Seconds between uploads; None for no copy.
+        on_same_disk: Whether it is kept even where the artifacts lie on the folder's own disk.
+        extend: Whether the last resume state stays when the run has finished.
+    """
+
+    every: float | None
+    on_same_disk: bool = False
+    extend: bool = False
+
+
 class _Record(Struct, tag_field="kind", kw_only=True, frozen=True):
     """`time` is MLflow's timestamp too, so a point that is sent twice is the same point."""
 
@@ -109,6 +121,12 @@ class Start(_Record, tag="start", kw_only=True, frozen=True):
     ends_host: bool = False
     continues: Address | None = None
     carried: dict[str, Any] | None = None
+    saving: Saving | None = None
+
+    @property
+    def attempt(self) -> str:
+        """The name of the run's first attempt."""
+        return _attempt(self.time, self.token)
 
 
 class Resume(_Record, tag="resume", frozen=True):
@@ -116,6 +134,18 @@ class Resume(_Record, tag="resume", frozen=True):
 
     resumes: int
     changed: Changes
+    saving: Saving | None = None
+    token: str = ""
+
+    @property
+    def attempt(self) -> str:
+        """The name of this attempt, which no resume of a copy of the folder has."""
+        return _attempt(self.time, self.token)
+
+
+def _attempt(time: int, token: str) -> str:
+    """Later attempts sort after earlier ones."""
+    return f"{time:014}-{token[:8]}"
 
 
 class EpochLimit(_Record, tag="epochs", frozen=True):
@@ -218,7 +248,7 @@ class FileReady(_Record, tag="file", frozen=True):
     Attributes:
         path: The folder that holds the files, within the run's.
         names: The files. A copy of the folder may gain others, such as `.DS_Store`.
-        best: For best weights, the check that they belong to.
+        best: For the weights of a check, that check.
         artifact: For the role "artifact".
     """
 

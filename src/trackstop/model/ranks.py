@@ -2,9 +2,11 @@
 
 import logging
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
 import torch
@@ -95,6 +97,27 @@ class Ranks:
         if failure is not None:
             raise outcome[1] or failure
         return value  # type: ignore[no-any-return]
+
+    def to_lead(self, occasion: str, mine: T) -> list[T]:
+        """Every rank's value on rank 0 alone, for values too large for `gather`."""
+        self.gather(occasion, None)
+        everyone = [mine] * self.world
+        dist.gather_object(mine, everyone if self.lead else None, dst=0, group=self._group)
+        return everyone
+
+    def spread(self, value: T) -> T:
+        """Rank 0's value on every rank, for a value too large for `from_lead`."""
+        carrier = [value]
+        dist.broadcast_object_list(carrier, src=0, group=self._group)
+        return carrier[0]
+
+    def all_see(self, folder: Path) -> bool:
+        """Whether rank 0's `folder` is the very folder that each rank has under this path."""
+        probe = folder / self.gather("ts.track", f".{uuid.uuid4().hex}.tmp")[0]
+        self.from_lead(probe.touch)
+        seen = all(self.gather("ts.track", probe.exists()))
+        self.from_lead(probe.unlink)
+        return seen
 
     @torch.no_grad()
     def copy_from_lead(self, values: Iterable[object]) -> None:

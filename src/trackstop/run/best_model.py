@@ -10,6 +10,7 @@ import torch
 
 from trackstop.checkpoints.files import Details
 from trackstop.checkpoints.manager import CheckpointManager
+from trackstop.checkpoints.stored_attributes import Entry
 from trackstop.checkpoints.weights import MisfitError, weights_of
 from trackstop.controllers.combined import Best
 from trackstop.errors import TrackstopError
@@ -87,8 +88,8 @@ class BestModel:
         if self._watch:
             self._watch.suggest_inputs(args, kwargs)
 
-    def on_check(self, new_best: Best | None) -> None:
-        """A check has been judged; keep the model if it is the new best."""
+    def on_check(self, new_best: Best | None, runner_up: Best | None = None) -> None:
+        """A check has been judged; keep the model if it is the new best, or a runner-up."""
         watch = self._watch
         assert watch
         validated = watch.end_pass()
@@ -100,11 +101,18 @@ class BestModel:
                 "a later check is better, the model is put back as it was then.",
                 keys[:5],
             )
+        if runner_up:
+            swapped_out = validated.weights() if validated.weights else None
+            self._checkpoints.save_runner_up(runner_up, self._present_details(), swapped_out)
         if registration := self._registration:
             with watch.paused():
                 registration.on_check(validated, is_best=new_best is not None)
                 registration.rehearse_if_due(validated, lambda: self._whole_weights(validated))
         watch.release()
+
+    def keep_last(self) -> None:
+        """Training is over: keep the model as it is. Every rank calls it."""
+        self._checkpoints.save_last(self._present_details())
 
     def restore(self) -> None:
         """Make the model what it was at the best check. Every rank calls it."""
@@ -199,18 +207,8 @@ class BestModel:
         self._obstacle = validated.doubt if validated.is_lost else None
         if self._recorder and validated.recorded:
             self._outline = self._recorder.outline(validated.recorded)
-        rows = (
-            [each["shape"][1:] for each in self._outline["tensors"].values()]
-            if self._outline
-            else []
-        )
-        controllers = self._options.controllers
-        self._details = Details(
-            attributes=self._state.entries(watch.written, rows),
-            inputs=self._outline,
-            monitor=controllers.monitor,
-            mode=controllers.mode,
-        )
+        rows = self._row_shapes()
+        self._details = self._details_with(self._state.entries(watch.written, rows))
         if in_validation := self._state.validation_entries(rows):
             self._details["in_validation"] = in_validation
         swapped_out = validated.weights() if validated.weights else None
@@ -218,6 +216,18 @@ class BestModel:
         if validated.doubt and validated.doubt not in self._doubts:
             self._doubts.add(validated.doubt)
             _log.warning("trackstop: %s", validated.doubt)
+
+    def _present_details(self) -> Details:
+        written = self._watch.written if self._watch else ()
+        return self._details_with(self._state.present_entries(written, self._row_shapes()))
+
+    def _details_with(self, attributes: list[Entry]) -> Details:
+        monitor, mode = self._options.controllers.monitor, self._options.controllers.mode
+        return Details(attributes=attributes, inputs=self._outline, monitor=monitor, mode=mode)
+
+    def _row_shapes(self) -> list[list[int]]:
+        tensors = self._outline["tensors"].values() if self._outline else ()
+        return [each["shape"][1:] for each in tensors]
 
     def _recall_stored_best(self) -> None:
         """Take up what the file of an earlier process's best says, if the best is that one."""

@@ -62,18 +62,15 @@ class BestState:
     ) -> list[Entry]:
         """The attributes of the best that differ from those at entry, for its file."""
         assert self._at_best
-        if self._entries is not None:
-            return self._entries
-        changes = self._at_best.unlike(self._at_entry)
-        left_behind = {*written, *self._at_best.activations}
-        # What a call leaves behind is a cache, or a piece of its batch.
-        lasting = {
-            path: value
-            for path, value in changes.items()
-            if path not in left_behind or isinstance(value, int | float | str)
-        }
-        self._entries = stored_attributes.encode(lasting, row_shapes)
+        if self._entries is None:
+            self._entries = self._changes(self._at_best, written, row_shapes)
         return self._entries
+
+    def present_entries(
+        self, written: Collection[Path], row_shapes: Collection[Sequence[int]]
+    ) -> list[Entry]:
+        """The same for the model as it is now."""
+        return self._changes(Attributes(self._model), written, row_shapes)
 
     def validation_entries(self, row_shapes: Collection[Sequence[int]]) -> list[Entry]:
         """The values that validation ran with, where the script changed them before the check."""
@@ -125,6 +122,18 @@ class BestState:
         self._at_best.restore(self._model, exactly=True)
         self.undo_changes_before_check()
         return bool(before.unlike(Attributes(self._model)))
+
+    def _changes(
+        self, now: Attributes, written: Collection[Path], row_shapes: Collection[Sequence[int]]
+    ) -> list[Entry]:
+        left_behind = {*written, *now.activations}
+        # What a call leaves behind is a cache, or a piece of its batch.
+        lasting = {
+            path: value
+            for path, value in now.unlike(self._at_entry).items()
+            if path not in left_behind or isinstance(value, int | float | str)
+        }
+        return stored_attributes.encode(lasting, row_shapes)
 
     def _validated_values(
         self, validated: Validated, at_check: Attributes, written: Collection[Path]

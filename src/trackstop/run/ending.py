@@ -1,19 +1,24 @@
 """Leaving a run's block: why it ended, what is registered, and the result."""
 
+import hashlib
 import logging
 import sys
 
-from trackstop.checkpoints.files import newest
+from msgspec.structs import replace
+
+from trackstop.checkpoints.files import Kind, newest
 from trackstop.controllers.combined import Best, position_on_axis
 from trackstop.errors import TrackstopError
 from trackstop.events import Result, Stopped
 from trackstop.journal import records
+from trackstop.journal.folder import RunFolder
 from trackstop.journal.receipt import Outcome, Receipt
 from trackstop.run.conclusion import Conclusion
 from trackstop.run.opening import OpenRun
 from trackstop.run.signals import Terminated
 from trackstop.shipper.sync import sync_command
 from trackstop.store.masking import mask_text
+from trackstop.system.disks import why_it_will_not_last
 
 _log = logging.getLogger("trackstop")
 
@@ -58,7 +63,12 @@ def end_record(run: OpenRun, conclusion: Conclusion, fingerprint: str | None) ->
     weights = newest(run.folder.path, "best")
     best, stop = weights.best() if weights else None, conclusion.stop
     message, note = mask_text(str(stop.message)), conclusion.note and mask_text(conclusion.note)
-    return records.End(stop.reason, message, best, conclusion.model, note, fingerprint)
+    end = records.End(stop.reason, message, best, conclusion.model, note, fingerprint)
+    if run.start.resume_key is None or end.model is None:
+        return end
+    # A machine may die with the version made and the run unfinished. The next finds that version.
+    same_ending = repr((run.start.token, best, end.model.name, len(run.history.checks)))
+    return replace(end, token=hashlib.sha256(same_ending.encode()).hexdigest()[:32])
 
 
 def result_of(run: OpenRun, end: records.End) -> Result:
@@ -69,8 +79,8 @@ def result_of(run: OpenRun, end: records.End) -> Result:
     if synced:
         outcome = Receipt.load(folder.receipt).outcome
     else:
-        weights = newest(folder.path, "best")
-        outcome = Outcome(checkpoint=str(weights.files()[0]) if weights else None, note=end.note)
+        weights, last = _local_file(folder, "best"), _local_file(folder, "last")
+        outcome = Outcome(checkpoint=weights, note=end.note, last_checkpoint=last)
     address, version = folder.address(), outcome.version
     counts_steps = run.history.counts_steps or (best is not None and best.step is not None)
     return Result(
@@ -88,14 +98,35 @@ def result_of(run: OpenRun, end: records.End) -> Result:
         note=outcome.note,
         best_step=position_on_axis(best.index, best.step) if best and counts_steps else None,
         served_call=end.model.served_call if end.model else None,
+        last_checkpoint=outcome.last_checkpoint,
     )
+
+
+def _local_file(folder: RunFolder, kind: Kind) -> str | None:
+    checkpoint = newest(folder.path, kind)
+    return str(checkpoint.files()[0]) if checkpoint else None
 
 
 def warn_of_pending(run: OpenRun) -> None:
     """Say that delivery is not complete, and how to complete it."""
-    _log.warning(
-        "trackstop: MLflow does not have all of this run yet. %s Nothing is lost; to finish the "
-        "job, run: %s",
-        run.shipper.problem or "Delivery was not making progress, or was interrupted.",
-        sync_command(run.folder.path.parent),
-    )
+    if not run.shipper.is_superseded:  # That has been said, and no sync would help.
+        _log.warning("trackstop: %s", pending(run))
+
+
+def pending(run: OpenRun) -> str:
+    """What holds up the run's delivery, and what becomes of the rest."""
+    folder = run.folder
+    if run.shipper.is_superseded:
+        return str(run.shipper.problem)
+    why = run.shipper.problem or "Delivery was not making progress, or was interrupted."
+    command = sync_command(folder.path.parent)
+    if folder.start() is None:
+        fate = f"The rest is lost, because its journal has gone from {folder.path}."
+    elif sign := why_it_will_not_last(folder.path):
+        fate = (
+            f"The rest is only in {folder.path}, which may go with the job, since {sign}. "
+            f"Before that, copy the folder or run: {command}"
+        )
+    else:
+        fate = f"The rest is kept on this disk; to finish the job, run: {command}"
+    return f"MLflow does not have all of this run yet. {why} {fate}"

@@ -1,10 +1,11 @@
 """A run's life cycle on one rank: what happens when its block is entered, and when it is left."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from trackstop.checkpoints.manager import CheckpointManager
@@ -19,7 +20,7 @@ from trackstop.run.conclusion import Conclusion
 from trackstop.run.listeners import Listeners
 from trackstop.run.logbook import Logbook
 from trackstop.run.loop import Loop
-from trackstop.run.opening import OpenRun, open_run
+from trackstop.run.opening import OpenRun, lock_folder, open_run
 from trackstop.run.progress import Progress, RunState, read_progress
 from trackstop.run.recorder import Recorder
 from trackstop.run.signals import Signals
@@ -46,6 +47,7 @@ class Lifecycle:
         logbook: Takes files, params and tags.
         finished_before: Whether the resume key's run had finished, so that nothing is trained.
         result: The outcome, after `close`.
+        pid: The process that holds the run.
     """
 
     loop: Loop
@@ -61,6 +63,7 @@ class Lifecycle:
     ) -> None:
         self.result: Result | None = None
         self._training, self._store, self._listeners = training, store, listeners
+        self.pid = os.getpid()
         self._restored = restored
         self._run: OpenRun | None = None  # On rank 0 only.
         self._hooks = ExitStack()
@@ -76,7 +79,7 @@ class Lifecycle:
             self._folder, self._earlier_stop = self._ranks.from_lead(lambda: self._open(resources))
             self._resources = resources.pop_all()
         self.finished_before = self._earlier_stop is not None
-        self.logbook = Logbook(RunFolder(self._folder), self._recording, training)
+        self.logbook = Logbook(RunFolder(self._folder), self._recording, training, store.ignore)
 
     def start(self, *, has_block: bool) -> None:
         """Install the hooks, restore what a resume has, and start delivery.
@@ -87,7 +90,12 @@ class Lifecycle:
         run, training, resumable = self._run, self._training, self._store.resume is not None
         recorder, shipper = (run.recorder, run.shipper) if run else (None, None)
         checkpoints = CheckpointManager(
-            training.objects, self._ranks, self._folder, recorder, resumable=resumable
+            training.objects,
+            self._ranks,
+            self._folder,
+            recorder,
+            training.keep,
+            resumable=resumable,
         )
         self._resources.callback(checkpoints.close)
         self.loop = Loop(
@@ -102,8 +110,13 @@ class Lifecycle:
             resumable=resumable,
         )
         self._restore()
+        if not self.finished_before:
+            checkpoints.prepare()
         if run:
-            run.shipper.start(own_run=not self.finished_before or run.folder.is_pending())
+            is_open = run.history.end is None
+            run.shipper.start(own_run=is_open or (not run.extend and run.folder.is_pending()))
+        if recorder:
+            recorder.before_progress = self._keep_open
         surroundings.attach(run, self._store, self.logbook, self._hooks, has_block=has_block)
         self._started = True
         monitor, mode = training.controllers.monitor, training.controllers.mode
@@ -118,6 +131,15 @@ class Lifecycle:
             bookmark=self._run.bookmark() if self._run else None,
             progress={**progress, "tables": dict(self.logbook.table_rows)},
         )
+
+    def require_own_process(self) -> None:
+        """A forked child has a copy of the run, of which nothing would ever be written."""
+        if os.getpid() != self.pid:
+            raise TrackstopError(
+                "This is a forked child of the process that holds the run, and what it records "
+                "would be lost. Send the values to the parent, such as through a "
+                "multiprocessing.Queue, and log or check them there."
+            )
 
     def address(self) -> Address | None:
         """Where the run is in MLflow, if rank 0 gets to know that in time."""
@@ -148,6 +170,7 @@ class Lifecycle:
 
     @contextmanager
     def _recording(self) -> Iterator[Recorder | None]:
+        self.require_own_process()
         run = self._run
         if run and run.recorder and self._closed:
             with self._after_block, afterwards.reopened(run, self._store) as recorder:
@@ -160,24 +183,56 @@ class Lifecycle:
         bookmark = self._restored["bookmark"] if self._restored else None
         run = self._run = open_run(self._store, self._training, bookmark, resources)
         self._listeners.add_display(sync_command(run.folder.path.parent))
-        end = run.history.end
-        return run.folder.path, Stopped(end.reason, end.message) if end else None
+        return run.folder.path, None if run.extend else self._standing_ending()
+
+    def _standing_ending(self) -> Stopped | None:
+        """On rank 0: how the run had ended, unless it has gone on since."""
+        end = self._run.history.end if self._run else None
+        return Stopped(end.reason, end.message) if end else None
+
+    def _keep_open(self) -> None:
+        """On rank 0, as training moves on: cancel an earlier ending, and mend a deleted folder."""
+        run = self._run
+        assert run
+        self._mend_folder()
+        if run.extend and run.history.end:
+            run.extend()
+            run.shipper.send_again()
+
+    def _mend_folder(self) -> None:
+        run = self._run
+        if run is None or run.recorder is None or run.folder.journal.exists():
+            return
+        with suppress(OSError, TrackstopError):  # It is tried again, and told at the end.
+            lock_folder(run.folder, self._store, self._resources)
+            run.recorder.write_again()
+            self.loop.checkpoints.write_best_again()
+            run.shipper.send_again()
+            _log.warning(
+                "trackstop: %s was deleted, so its journal and best weights are written again.",
+                run.folder.path,
+            )
 
     def _restore(self) -> None:
         if self._earlier_stop:
-            self.loop.take_result_of(self._earlier_stop)
-            if self._ranks.lead:
-                _log.warning(
-                    "trackstop: the run with resume=%r has finished, so nothing is trained or "
-                    "recorded: this is its result. To train again, use another key.",
-                    self._store.resume,
-                )
+            self._take_earlier_result(self._earlier_stop)
             return
         self.loop.attach(self._hooks)
         if self._restored:
             self.loop.restore(read_progress(self._restored["progress"], self._restored["format"]))
         else:
             self.loop.resume()
+
+    def _take_earlier_result(self, stop: Stopped) -> None:
+        self.loop.checkpoints.forget_resume_point()
+        self.loop.take_result_of(stop)
+        if self._ranks.lead:
+            _log.warning(
+                "trackstop: the run with resume=%r has finished, so nothing is trained or "
+                "recorded: this is its result. To train it on, pass ts.Resume(key, extend=True) "
+                "with a higher limit or more patience. To train again, use another key.",
+                self._store.key,
+            )
 
     def _end(self, error: BaseException | None) -> TrackstopError | None:
         """Record the ending; return the error to raise if the best weights could not be saved."""
@@ -186,6 +241,8 @@ class Lifecycle:
                 self._listeners.end_live_display()
                 if self._started and not self.finished_before:
                     self._final_progress = self.loop.progress()
+                    self._mend_folder()
+            self._keep_last(error)
             conclusion = self._conclude() if error is None else self._cut_short(error)
             unsaved = self._unsaved_best() if error is None else None
         except BaseException as later_error:
@@ -193,6 +250,29 @@ class Lifecycle:
             raise
         self._record(self._cut_short(unsaved) if unsaved else conclusion)
         return unsaved
+
+    def _keep_last(self, error: BaseException | None) -> None:
+        """Save the last weights if they are wanted, or are all that the run has."""
+        if not self._started or self.finished_before:
+            return
+        loop = self.loop
+        if error is None and self._store.extend:
+            if stop := self._ranks.from_lead(self._standing_ending):  # There was nothing to train.
+                self.finished_before = True
+                self._take_earlier_result(stop)
+                return
+        elif error and (self._standing_ending() or loop.checkpoints.is_sharded):
+            return
+        is_all_there_is = loop.state.checks == 0 and not isinstance(error, Exception)
+        if self._training.keep.last or is_all_there_is:
+            try:
+                loop.best_model.keep_last()
+            except Exception as failure:  # After a fault of the device, they cannot be read.
+                if error is None:
+                    raise
+                _log.warning(
+                    "trackstop: the last weights are not kept (%s).", type(failure).__name__
+                )
 
     def _cut_short(self, error: BaseException) -> Conclusion:
         # torchrun sends SIGTERM to the others when a rank fails, which is no interruption.
@@ -204,7 +284,7 @@ class Lifecycle:
         loop, run = self.loop, self._run
         stop, best = self._training.controllers.ending(loop.state), loop.state.best
         loop.best_model.finish(best, is_new=not self.finished_before)
-        if run is None or run.recorder is None:
+        if run is None or run.recorder is None or self.finished_before:
             return Conclusion(stop)
         run.recorder.points.close()
         run.shipper.hurry()  # The last points travel while the model is packaged.
@@ -226,7 +306,10 @@ class Lifecycle:
                 self.loop.checkpoints.finish()
         finally:  # A further Ctrl-C gives up the write, but not the record.
             if run := self._run:
-                if run.recorder:
+                if run.recorder and run.history.end:  # It was to be extended, and has not been.
+                    run.recorder.points.close()
+                    run.shipper.send_again()
+                elif run.recorder:
                     fingerprint = self.loop.best_model.fingerprint if self._started else None
                     run.recorder.end(ending.end_record(run, conclusion, fingerprint))
                 run.shipper.hurry()
@@ -245,7 +328,7 @@ class Lifecycle:
             if unregistered and result.synced and not self._store.offline:
                 result = with_later_version(result, run.uri)
                 unregistered = result.version is None
-        return result, strictness.complaint(self._store, result, unregistered=unregistered)
+        return result, strictness.complaint(run, self._store, result, unregistered=unregistered)
 
     def _read_result(self) -> None:
         run = self._run

@@ -4,7 +4,7 @@ import os
 import posixpath
 import shutil
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,11 @@ from trackstop.journal.points import Values
 from trackstop.run.artifacts import paths
 from trackstop.run.artifacts.staging import Staging, Writers
 from trackstop.run.artifacts.tables import Rows
-from trackstop.run.params import differences, flatten, is_limit
+from trackstop.run.params import differences, flatten
 from trackstop.run.recorder import Recorder
 from trackstop.run.training_options import TrainingOptions
 from trackstop.store import names
+from trackstop.store.changes import refused_changes
 from trackstop.store.masking import mask_text
 
 Recording = Callable[[], AbstractContextManager[Recorder | None]]
@@ -37,7 +38,15 @@ class Logbook:
             until it is back at its loop.
     """
 
-    def __init__(self, folder: RunFolder, recording: Recording, training: TrainingOptions) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        recording: Recording,
+        training: TrainingOptions,
+        ignore: Collection[str],
+    ) -> None:
+        """A resume may change the params to `ignore`."""
+        self._ignore = ignore
         self.table_rows: dict[str, int] = {}
         self.repeated_tables: frozenset[str] = frozenset()
         self._folder, self._recording, self._training = folder, recording, training
@@ -112,8 +121,9 @@ class Logbook:
             known = recorder.history.params | recorder.history.late_params
             again = known.keys() & params.keys()
             changed = differences({k: known[k] for k in again}, {k: params[k] for k in again})
+            refused = refused_changes(changed, self._ignore)
             for key, (old, new) in changed.items():
-                if key in self._params_of_this_process or not is_limit(key):
+                if key in self._params_of_this_process or key in refused:
                     raise TrackstopError(
                         f"The param {key!r} is {old!r:.80}, and cannot become {new!r:.80}: MLflow "
                         "keeps one value for a param. Use run.set_tags or run.log for what changes."

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from trackstop.controllers import siblings
-from trackstop.controllers.combined import Decision
+from trackstop.controllers.combined import Best, Decision
 from trackstop.errors import TrackstopError
-from trackstop.events import Checked, EpochStarted, Event, StepsStarted
+from trackstop.events import Checked, EpochStarted, Event, StepsStarted, Stopped
 from trackstop.journal.records import Unit
 from trackstop.model.ranks import average
 from trackstop.run import resume_warnings
@@ -164,11 +164,19 @@ class Loop(LoopState):
         assert isinstance(checked, Checked)
         if self.recorder:
             self.recorder.check(checked, self.state.is_best, regularization)
-        self.best_model.on_check(best if self.state.is_best else None)
+        self.best_model.on_check(best if self.state.is_best else None, self._runner_up(checked))
         self.listeners.notify(*events)
         if best and any(cut.rewind for cut in cuts):
             self.restore_best()
         self._rates.after_check(checked.value, cuts)
+
+    def _runner_up(self, checked: Checked) -> Best | None:
+        """The check, if it is not the best, but among those whose weights are kept."""
+        controllers = self.options.controllers
+        counts = checked.index >= controllers.ignore_first and not self.state.is_best
+        if counts and self.checkpoints.is_among_best(checked.value, controllers.mode):
+            return Best(checked.index, checked.epoch, checked.value, checked.metrics, checked.step)
+        return None
 
     def _sibling_curves(self, step: int | None) -> list[Sequence[float]]:
         if step is None:
@@ -187,8 +195,11 @@ class Loop(LoopState):
             resume_warnings.warn_if_restarted(before, self.recorder.points.state_dict())
 
     def _agree_on_stop(self) -> None:
-        """Stop every rank if a listener asked to stop, or any rank got SIGTERM."""
-        own = self.listeners.take_stop_request(), self.signals.terminating
+        """Stop every rank if a listener asked to, another holds the run, or any got SIGTERM."""
+        stop = self.listeners.take_stop_request()
+        if self.resumable and self.shipper and self.shipper.is_superseded:
+            stop = Stopped("superseded", "The run has gone on elsewhere.")
+        own = stop, self.signals.terminating
         requests = self.ranks.gather("the end of a check or epoch", own)
         self._any_rank_terminating = any(terminating for _, terminating in requests)
         stop = next((stop for stop, _ in requests if stop), None)
@@ -243,6 +254,8 @@ class Loop(LoopState):
             self._end_epoch()
 
     def _begin_epoch(self, epoch: int, limit: int | None) -> None:
+        if self.recorder:
+            self.recorder.before_progress()
         self.position.begin_epoch(epoch)
         self._optimizer_steps.note_weights()
         self.options.regularization.set_epoch(epoch)

@@ -1,8 +1,10 @@
 """Rank 0's taking hold of a run's folder: a new one, or that of a resume key or a bookmark."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,9 +14,9 @@ from trackstop.journal import records
 from trackstop.journal.file import JournalWriter
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
-from trackstop.run import provenance
+from trackstop.run import provenance, resuming
 from trackstop.run.host import default_experiment, find_host
-from trackstop.run.params import differences, flatten, is_limit
+from trackstop.run.params import flatten
 from trackstop.run.progress import Bookmark
 from trackstop.run.recorder import Recorder
 from trackstop.run.store_options import StoreOptions
@@ -39,6 +41,7 @@ class OpenRun:
         start: Its first record.
         history: The summary of its journal.
         recorder: None if the resume key's run had finished, so that nothing is recorded.
+        extend: For a finished run that may be extended: cancels its ending, once it trains on.
     """
 
     folder: RunFolder
@@ -47,6 +50,7 @@ class OpenRun:
     history: History
     recorder: Recorder | None
     shipper: ShipperClient
+    extend: Callable[[], None] | None = None
 
     def bookmark(self) -> Bookmark:
         """What finds this run again."""
@@ -72,28 +76,34 @@ def open_run(
     uri = resolve_uri(store.tracking_uri)
     attempt = provenance.attempt_tags(training.secrets)
     start = _start_record(store, training, uri, attempt)
+    resume = records.Resume(0, {}, store.saving, records.new_token())
     folder = store.folder(start, bookmark["folder"] if bookmark else None)
     lock_folder(folder, store, resources)
     shipper = ShipperClient(folder, uri, store.timeout, offline=store.offline)
     if folder.journal.exists():
         JournalWriter(folder.journal).close()  # Closes a torn last line before it is read.
     history = folder.history()
+    if store.key is not None:
+        history, resume = resuming.find_state(folder, history, store, shipper, start, resume)
     if history.start is None:
         if bookmark:
             start = _continue_from_elsewhere(start, bookmark, shipper)
         recorder = open_journal(folder, history, start, resources)
         if bookmark:
-            recorder.append(records.Resume(1, {}))
+            recorder.append(replace(resume, resumes=1))
         return OpenRun(folder, uri, start, history, recorder, shipper)
-    changed = _accepted_changes(history.start, history.params, start, restored=bool(bookmark))
+    changed = resuming.accepted_changes(history, start, store.ignore, restored=bool(bookmark))
     if _best_has_been_cleaned_up(folder, history):
         shipper.fetch_best(folder.address())
-    if not (history.resumable or bookmark):
+    if not (history.resumable or bookmark or store.extend):
         return OpenRun(folder, uri, history.start, history, None, shipper)
     recorder = open_journal(folder, history, history.start, resources)
-    recorder.append(records.Resume(history.resumes + 1, changed))
-    _record_differences(recorder, history.start.tags, attempt)
-    return OpenRun(folder, uri, history.start, history, recorder, shipper)
+    resume = replace(resume, resumes=max(history.resumes, resume.resumes) + 1, changed=changed)
+    reopen = partial(_record_resume, recorder, resume, attempt)
+    if history.resumable or bookmark:
+        reopen()
+        return OpenRun(folder, uri, history.start, history, recorder, shipper)
+    return OpenRun(folder, uri, history.start, history, recorder, shipper, reopen)
 
 
 def open_journal(
@@ -113,9 +123,11 @@ def open_journal(
     return recorder
 
 
-def _record_differences(recorder: Recorder, first: dict[str, str], attempt: dict[str, str]) -> None:
-    """Tag what this attempt's code, command and machine have that the first one's had not."""
-    tags, known = {}, recorder.history.late_tags
+def _record_resume(recorder: Recorder, resume: records.Resume, attempt: dict[str, str]) -> None:
+    """Also tag what this attempt's code, command and machine have that the first one's had not."""
+    recorder.append(resume)
+    assert recorder.history.start
+    tags, first, known = {}, recorder.history.start.tags, recorder.history.late_tags
     for key, value in attempt.items():
         name = names.RESUMED + key.removeprefix(names.PREFIX).removeprefix("mlflow.source.")
         if known.get(name, first.get(key)) != value:
@@ -149,7 +161,8 @@ def _start_record(
         monitor=training.controllers.monitor,
         mode=training.controllers.mode,
         dataset=store.dataset and mask_text(store.dataset),
-        resume_key=store.resume,
+        resume_key=store.key,
+        saving=store.saving,
         has_rates=bool(training.optimizers),
         siblings=training.sibling_params,
         host_run=host.run_id if host else None,
@@ -173,34 +186,11 @@ def lock_folder(folder: RunFolder, store: StoreOptions, resources: ExitStack) ->
         ) from None
     if lock is None:
         raise TrackstopError(
-            f"Another process or block is training this run (resume={store.resume!r}, in "
+            f"Another process or block is training this run (resume={store.key!r}, in "
             f"{folder.path}). Wait for it, end it, or give this one another resume key."
         )
     resources.callback(folder.clean_up)
     resources.callback(lock.release)
-
-
-def _accepted_changes(
-    first: records.Start, params: dict[str, str], now: records.Start, *, restored: bool
-) -> records.Changes:
-    """How the params differ from those so far. Only limits may."""
-    changed = differences(
-        params | {"dataset=": str(first.dataset)},
-        now.params | {"dataset=": str(now.dataset)},
-    )
-    if restored:  # The optimizer comes out of a checkpoint, with its rates as they had become.
-        changed = {key: values for key, values in changed.items() if "optimizer." not in key}
-    refused = [
-        f"  {key}: {old} -> {new}" for key, (old, new) in changed.items() if not is_limit(key)
-    ]
-    if refused:
-        raise TrackstopError(
-            "This run cannot be resumed, because its settings have changed:\n"
-            + "\n".join(line[:200] for line in refused)
-            + "\nPut them back, or start a new run under another resume key. Only stop rules, "
-            "patience, and epoch or step limits may change."
-        )
-    return changed
 
 
 def _best_has_been_cleaned_up(folder: RunFolder, history: History) -> bool:

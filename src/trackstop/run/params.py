@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 from trackstop.errors import require
+from trackstop.store.changes import Changes, differing
 from trackstop.store.masking import (
     MASK,
     is_distinctive,
@@ -22,22 +23,6 @@ from trackstop.store.masking import (
 )
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-# Settings that only decide when training ends, so a resume may change them.
-_LIMIT = re.compile(
-    r"^stop\b|^register\b|patience$"
-    r"|(^|\.)((n|num|max|total)_?)?(train_)?epochs?$|(^|\.)(max_steps|time_limit)$"
-)
-_STEP_LIMIT = re.compile(
-    r"(^|\.)(((n|num|max|total)[_-]?){0,2}(train(ing)?[_-]?)?(steps|iters|iterations|updates)"
-    r"|(n|num|max|total)_?(iter|iteration|step|update)|total_timesteps)$"
-)
-# Sections of a config whose steps are not those of training, as in `warmup.steps`.
-_OTHER_STEPS = re.compile(
-    r"(^|[._])(warmup|decay|sched|optimizer|eval|val|log|sav|accum|sampl|diffusion|model)\w*\."
-)
-# What masking has taken out of a stored value: a secret, or the start of a URI up to an @.
-_GAP = re.compile(r"(\*\*\*|://)")
-_GAP_CONTENTS = {MASK: r"""(?:'[^']*'|"[^"]*"|\S*?)""", "://": r"://(?:.*?@)??"}
 # How far the attributes of an object are searched for secrets. It may hold a whole data set.
 _DEEPEST, _MOST_OBJECTS = 6, 10_000
 
@@ -63,42 +48,9 @@ def flatten(option: str, given: object) -> dict[str, str]:
     return flat
 
 
-def differences(
-    old: Mapping[str, str], new: Mapping[str, str]
-) -> dict[str, tuple[str | None, str | None]]:
-    """Each key whose value differs, with the old and the new value, both masked.
-
-    An earlier release may have masked more of a stored value than this one does, or less. So
-    values count as equal if they differ only where one of them is masked.
-    """
-    old, new = flatten("params", old), flatten("params", new)
-    pairs = {key: (old.get(key), new.get(key)) for key in {**old, **new}}
-    return {key: pair for key, pair in pairs.items() if not _may_be_equal(*pair)}
-
-
-def is_limit(key: str) -> bool:
-    """Whether a resume may change this param."""
-    key = key.lower()
-    return bool(_LIMIT.search(key) or (_STEP_LIMIT.search(key) and not _OTHER_STEPS.search(key)))
-
-
-def _may_be_equal(old: str | None, new: str | None) -> bool:
-    if old is None or new is None:
-        return False
-    return old in (new, MASK) or _fills_gaps(old, new) or (MASK in new and _fills_gaps(new, old))
-
-
-def _fills_gaps(masked: str, text: str) -> bool:
-    """Whether masking could have made `masked` of `text`."""
-    first, *rest = _GAP.split(masked)
-    parts = [re.escape(first)]
-    parts += [
-        _GAP_CONTENTS[gap] + re.escape(after)
-        for gap, after in zip(rest[::2], rest[1::2], strict=True)
-    ]
-    parts[-1] += r"\Z"
-    # The groups are atomic, so that a mismatch does not retry every earlier gap.
-    return bool(re.match("".join(f"(?>{part})" for part in parts), text))
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> Changes:
+    """Each key whose value differs, with the old and the new value, both masked."""
+    return differing(flatten("params", old), flatten("params", new))
 
 
 def _is_omegaconf(value: object) -> bool:

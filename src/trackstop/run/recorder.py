@@ -1,6 +1,6 @@
 """Rank 0's writing of a run's journal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from trackstop.errors import TrackstopError
 from trackstop.events import Checked, RateChanged
@@ -18,10 +18,12 @@ class Recorder:
     Attributes:
         history: The summary of the journal, kept up to date.
         points: The buffer of `log`. If the journal is opened `for_training`, it knows repeats.
+        before_progress: Is called before an epoch begins or a check is recorded.
     """
 
     def __init__(self, folder: RunFolder, history: History, *, for_training: bool = True) -> None:
         self.history = history
+        self.before_progress: Callable[[], None] = lambda: None
         self._folder = folder
         self._rate_changes: dict[str, records.RateChange] = {}
         self._writer = JournalWriter(folder.journal)
@@ -58,6 +60,7 @@ class Recorder:
 
     def check(self, checked: Checked, is_best: bool, regularization: dict[str, float]) -> None:
         """Record a check, after all that was logged before it."""
+        self.before_progress()
         self.points.flush()
         changes, self._rate_changes = list(self._rate_changes.values()), {}
         if not self.history.has_check(checked.index, checked.value):
@@ -88,6 +91,12 @@ class Recorder:
                 f"({error.strerror}), so MLflow will show it as killed. Free some space, or "
                 "pass directory= with a folder on another disk."
             )
+
+    def write_again(self) -> None:
+        """Make the journal anew, after its folder has been deleted with all its checkpoints."""
+        self._writer.write_again()
+        for path in list(self.files):
+            self.append(records.FileRemoved(path))
 
     def require_written(self) -> None:
         """Raise if a full disk holds records back."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import nn
 
-from trackstop.checkpoints.files import Checkpoint, read_header
+from trackstop.checkpoints.files import Checkpoint, find_frozen, read_header
 from trackstop.checkpoints.sources import Source, load_best, locate
 from trackstop.checkpoints.statefile import read_weights
 from trackstop.errors import TrackstopError, require, require_number
@@ -123,6 +123,8 @@ def _deliver(
         weights.path.mkdir()
         for part, file in enumerate(stored.files):
             shutil.copyfile(file, weights.file(part, len(stored.files)))
+        for name in weights.frozen_names():
+            shutil.copytree(find_frozen(stored.files[0].parent, name).parent, folder.path / name)
         shutil.move(package, folder.package)
         history = History()
         recorder = Recorder(folder, history)

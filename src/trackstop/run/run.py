@@ -69,7 +69,9 @@ class Run(Tracker):
         Example:
             >>> run.log({"loss/box": box_loss}, train_loss=loss)  # doctest: +SKIP
         """
-        loop = self._inside("log").loop
+        lifecycle = self._inside("log")
+        lifecycle.require_own_process()
+        loop = lifecycle.loop
         values = numbers(metrics if mapping is None else merged(mapping, metrics))
         if step is None:
             step = loop.loop_step
@@ -216,7 +218,6 @@ class Run(Tracker):
     def _enter(self, *, has_block: bool) -> Self:
         if self._lifecycle:
             raise TrackstopError("A run can be entered once: call ts.track(...) again for another.")
-        self._pid = os.getpid()
         self._lifecycle = Lifecycle(
             self._training,
             self._store,
@@ -240,8 +241,8 @@ class Run(Tracker):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if os.getpid() == self._pid:  # Not so in a forked child that leaves its parent's block.
-            lifecycle = self._inside("__exit__")
+        lifecycle = self._inside("__exit__")
+        if os.getpid() == lifecycle.pid:  # Not so in a forked child that leaves its parent's block.
             self._in_block = False
             lifecycle.close(error)
             if self._training.averager and error is None and lifecycle.loop.state.best:
@@ -256,6 +257,7 @@ class Run(Tracker):
         self, metrics: Mapping[str, object], step: int | None, outside_events: Sequence[Event] = ()
     ) -> Decision:
         lifecycle = self._inside("check")
+        lifecycle.require_own_process()
         weighted = weighted_numbers(metrics, self._training.controllers.monitor)
         if lifecycle.finished_before:
             return lifecycle.loop.state.decision

@@ -37,7 +37,7 @@ def attach(
         hooks.enter_context(routed_to(target))
     if run is None or run.recorder is None:
         return
-    name = "packages-resumed.txt" if run.history.resumes else "packages.txt"
+    name = "packages-resumed.txt" if run.history.resumes or run.extend else "packages.txt"
     logbook.add_note(name, partial(write_text, provenance.installed_packages()))
     sample = store.system_metrics
     if sample is None:

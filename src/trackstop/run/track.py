@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from trackstop.checkpoints.extras import Extra
+from trackstop.checkpoints.keep import Keep
 from trackstop.controllers.comparison import Mode, Ties
 from trackstop.controllers.protocol import StopRule
 from trackstop.optim.averaging import Average
@@ -13,8 +14,9 @@ from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularizer
 from trackstop.packaging.options import Register
 from trackstop.run.listeners import Listener, Listeners
+from trackstop.run.resume import Resume
 from trackstop.run.run import Run
-from trackstop.run.store_options import StoreOptions
+from trackstop.run.store_options import USUAL_UPLOAD_SECONDS, StoreOptions
 from trackstop.run.training_options import TrainingOptions
 
 
@@ -35,7 +37,9 @@ def track(
     regularize: Regularizer | Sequence[Regularizer] | None = None,
     average: Average | None = None,
     register: str | Register | None = None,
-    resume: str | None = None,
+    keep: Keep | None = None,
+    resume: str | Resume | None = None,
+    upload_every: float | None = USUAL_UPLOAD_SECONDS,
     state: Extra | Sequence[Extra] | Mapping[str, Extra] | None = None,
     dataset: str | None = None,
     nested: bool = False,
@@ -69,7 +73,10 @@ def track(
         regularize: A regularizer, or a list.
         average: An `Average` of the weights, to validate in `Run.averaged` and to keep.
         register: A model name or `Register`. Without it the best weights are still uploaded.
-        resume: A key that names this training across restarts.
+        keep: Which weights are stored beside the best: those of further checks, and the last.
+        resume: A key that names this training across restarts and machines, or `Resume`.
+        upload_every: Seconds between uploads of the best weights and the resume state while the
+            run trains; None for none. Unless given, there are none to the folder's own disk.
         state: More to save for a resume: objects with `state_dict`, or random generators; one, a
             list, or a mapping by name.
         dataset: A label for the validation data. Different labels are never ranked together.
@@ -79,8 +86,8 @@ def track(
         offline: Only write the journal, for `trackstop sync` to deliver later.
         directory: Where local files live, instead of mlruns/trackstop.
         timeout: Seconds without delivery progress after which exit stops waiting.
-        strict: Leaving the block raises if the model could not be registered, unless this is False.
-            With True it also raises if the run is not delivered.
+        strict: Leaving the block raises if the model could not be registered, or if the run is not
+            delivered and its disk will not last. With True, on any disk; with False, never.
         system_metrics: Record the load of CPU, memory and GPUs. None follows MLflow's own switch.
         listeners: Callables that receive each event. One that returns a `Stopped` ends the run.
         progress: False silences the display and the summary, but not warnings.
@@ -110,6 +117,7 @@ def track(
         tags=tags,
         dataset=dataset,
         resume=resume,
+        upload_every=upload_every,
         run_id=run_id,
         nested=nested,
         tracking_uri=tracking_uri,
@@ -132,6 +140,7 @@ def track(
         regularize=regularize,
         average=average,
         register=register,
+        keep=keep,
         state=state,
     )
     if resume is not None:

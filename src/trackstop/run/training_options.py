@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trackstop.checkpoints import statefile
 from trackstop.checkpoints.extras import Extra, extra_state
+from trackstop.checkpoints.keep import Keep
 from trackstop.checkpoints.resume_state import TrainedObjects
 from trackstop.controllers.combined import Controllers, as_list
 from trackstop.controllers.comparison import Mode, Ties, resolve_mode
@@ -57,6 +58,7 @@ class TrainingOptions:
         regularize: Regularizer | Sequence[Regularizer] | None,
         average: Average | None,
         register: str | Register | None,
+        keep: Keep | None,
         state: Extra | Sequence[Extra] | Mapping[str, Extra] | None,
     ) -> None:
         expected = "a torch.nn.Module; put several in a torch.nn.ModuleDict"
@@ -88,6 +90,8 @@ class TrainingOptions:
         expected = "a model name or ts.Register(name)"
         require(isinstance(register, str | Register | None), "register", register, expected)
         self.register = Register(register) if isinstance(register, str) else register
+        require(isinstance(keep, Keep | None), "keep", keep, "ts.Keep(top, last)")
+        self.keep = keep or Keep()
         self.objects = TrainedObjects(model, self.optimizers, _named_extras(state))
         users = flatten("params", params)
         self.params = self._with_settings(users, regularizers, average)

@@ -1,9 +1,9 @@
 """A run's dealings with the shipper."""
 
+import logging
 import shutil
 import time
 
-from trackstop.checkpoints.files import Checkpoint
 from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import TrackstopError
 from trackstop.journal.folder import RunFolder
@@ -11,11 +11,15 @@ from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Address
 from trackstop.shipper import processes
 from trackstop.shipper.launch import has_login
+from trackstop.shipper.messages import Takeover
 from trackstop.shipper.shipment import Shipment
 from trackstop.shipper.sync import send_leftovers
-from trackstop.store.uris import redact
+from trackstop.store.uris import redact, sqlite_file
+
+_log = logging.getLogger("trackstop")
 
 _LEAST_FETCH_SECONDS = 15
+_LEAST_LOOKUP_SECONDS = 3
 _POLL_SECONDS = 0.01
 
 
@@ -42,6 +46,11 @@ class ShipperClient:
         return self._own.problem
 
     @property
+    def is_superseded(self) -> bool:
+        """Whether the run has gone on elsewhere, so that nothing more of this one is sent."""
+        return self._own.superseded
+
+    @property
     def is_over(self) -> bool:
         """Whether the shipper has finished with the run, or has never been given it."""
         return self._own.over or self._own not in self._sent
@@ -55,7 +64,9 @@ class ShipperClient:
         self._sent += send_leftovers(self._folder.path.parent, self._uri, self._timeout)
 
     def send_again(self) -> None:
-        """Have what was added to the journal after the ending delivered."""
+        """Have the journal delivered anew, or what was added to it after the ending."""
+        if self._offline:
+            return
         warned_of = self._own.warned_of
         self._own = Shipment(self._folder, self._uri, self._timeout, "follow", warned_of=warned_of)
         self._sent = [processes.send(self._own)]
@@ -96,6 +107,47 @@ class ShipperClient:
         stalled = self._own.warned_of == "stalled"
         processes.wait(self._sent, block_left_at if stalled else time.monotonic())
 
+    def take_over(self, order: Takeover, *, has_folder: bool) -> int | None:
+        """Ask MLflow for the run of a resume key, and bring the folder up to date with it.
+
+        A folder that is here goes on by itself if the store fails to answer.
+
+        Returns:
+            How often the run had been resumed, if the store knew better than the folder.
+
+        Raises:
+            TrackstopError: The run is alive elsewhere, or is there and cannot be had.
+        """
+        folder, file = self._folder, sqlite_file(self._uri)
+        if self._offline or (file and not file.exists()):
+            return None
+        timeout = max(self._timeout, _LEAST_LOOKUP_SECONDS)
+        lookup = Shipment(folder, self._uri, timeout, "take over", quiet=True, takeover=order)
+        shutil.rmtree(folder.download, ignore_errors=True)
+
+        def can_do_without() -> bool:
+            return has_folder and lookup.problem is not None and lookup.found is None
+
+        try:
+            processes.wait([processes.send(lookup)], time.monotonic(), can_do_without)
+            is_answered = lookup.over
+        finally:
+            processes.withdraw(folder)
+        problem = lookup.problem or f"{redact(self._uri)} does not answer."
+        if not is_answered and lookup.found:
+            retry = "" if lookup.blocked else " Its run is there: try again."
+            raise TrackstopError(f"This run cannot be resumed now. {problem}{retry}")
+        if not (is_answered or has_folder):
+            _log.warning(
+                "trackstop: MLflow could not be asked for a run with resume=%r, so a separate run "
+                "starts. %s",
+                *(order.start.resume_key, problem),
+            )
+        if is_answered and folder.download.exists():
+            folder.set_aside()
+            folder.take_download()
+        return lookup.found.resumes if lookup.found else None
+
     def fetch_best(self, address: Address) -> None:
         """Bring the best weights of a delivered run back into its folder.
 
@@ -118,6 +170,4 @@ class ShipperClient:
                 f"{redact(uri)}. {shipment.problem or ''} Try again when they can be; to train "
                 "afresh, use another resume key."
             )
-        fetched = Checkpoint.at(folder.path, "best", 0)
-        fetched.remove()
-        folder.download.rename(fetched.path)
+        folder.take_download()

@@ -11,10 +11,29 @@ import msgspec
 from msgspec import Struct
 
 from trackstop.controllers.siblings import SiblingCurve
+from trackstop.journal.records import Resume, Start
 
-Task = Literal["follow", "deliver", "fetch"]
-"""Follow a run of this process to its end, deliver what another process left, or fetch the best
-weights of a delivered run back into its folder."""
+Task = Literal["follow", "deliver", "fetch", "take over"]
+"""Follow a run of this process to its end, deliver what another process left, fetch the best
+weights of a delivered run back into its folder, or find the run of a resume key and claim it."""
+
+
+class Takeover(Struct, frozen=True):
+    """What a training with a resume key is about to write, unless its run is alive elsewhere.
+
+    Attributes:
+        start: Its first record, if it starts afresh.
+        resume: The record with which it goes on otherwise.
+        ignore: The params that may differ.
+        extend: Whether it goes on even with a run that has finished.
+        needs_state: Whether the folder's own resume state is damaged or gone.
+    """
+
+    start: Start
+    resume: Resume
+    ignore: tuple[str, ...]
+    extend: bool
+    needs_state: bool
 
 
 class _Message(Struct, tag=True, tag_field="message", frozen=True):
@@ -30,6 +49,7 @@ class Begin(_Message, frozen=True):
         timeout: Seconds without progress after which nobody waits for it.
         trainer_pid: The process that gives the order.
         run_id: For "fetch", the MLflow run.
+        takeover: For "take over".
     """
 
     task: Task
@@ -38,6 +58,7 @@ class Begin(_Message, frozen=True):
     timeout: float
     trainer_pid: int
     run_id: str | None = None
+    takeover: Takeover | None = None
 
 
 class Hurry(_Message, frozen=True):
@@ -85,12 +106,36 @@ class SiblingCurves(_Message, frozen=True):
     curves: dict[str, SiblingCurve]
 
 
+class Found(_Message, frozen=True):
+    """The resume key has this run, resumed so often. Training must await the outcome."""
+
+    run_id: str
+    resumes: int
+
+
+class Superseded(_Message, frozen=True):
+    """The run has gone on without this folder, and the shipper gives it up."""
+
+    problem: str
+
+
 class Over(_Message, frozen=True):
     """The shipper has finished with the run."""
 
 
 Order = Begin | Hurry | Drop
-Report = Working | Delivered | CaughtUp | Failing | Blocked | Notice | SiblingCurves | Over
+Report = (
+    Working
+    | Delivered
+    | CaughtUp
+    | Failing
+    | Blocked
+    | Notice
+    | SiblingCurves
+    | Found
+    | Superseded
+    | Over
+)
 
 
 def read_order(line: bytes) -> Order:

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO
 
@@ -69,16 +69,19 @@ def withdraw(folder: RunFolder) -> None:
         _changed.notify_all()
 
 
-def wait(shipments: Sequence[Shipment], since: float) -> None:
+def wait(
+    shipments: Sequence[Shipment], since: float, enough: Callable[[], bool] = lambda: False
+) -> None:
     """Return once each is over or blocked, or after their timeout with no progress on any.
 
     The time without progress is counted from `since` at the earliest, on the monotonic clock.
+    It also returns once that is `enough`.
     """
     with _changed:
         while waiting := [each for each in shipments if not (each.over or each.blocked)]:
             latest = max(since, *(each.progressed for each in shipments))
             left = latest + max(each.timeout for each in waiting) - time.monotonic()
-            if left <= 0:
+            if left <= 0 or enough():
                 return
             _changed.wait(min(left, 1))  # Windows delivers Ctrl-C only between waits.
 

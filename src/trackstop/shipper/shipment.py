@@ -32,6 +32,9 @@ class Shipment:
         problem: What holds it up, if anything.
         siblings: Curves of comparable runs that have arrived and not been taken, by run id.
         progressed: When it last progressed, on the monotonic clock.
+        takeover: For "take over".
+        found: The run that this has come upon.
+        superseded: Whether the run has gone on without the folder.
         warned_of: What the user has been warned of, until delivery has caught up.
     """
 
@@ -48,13 +51,23 @@ class Shipment:
     siblings: dict[str, SiblingCurve] = field(default_factory=dict)
     progressed: float = 0.0
     warned_of: Literal["stalled", "blocked"] | None = None
+    takeover: messages.Takeover | None = None
+    found: messages.Found | None = None
+    superseded: bool = False
     id: int = field(default_factory=lambda: next(_ids))
 
     def order(self) -> messages.Begin:
         """The message that starts it."""
         folder = str(self.folder.path)
         return messages.Begin(
-            self.id, self.task, folder, self.uri, self.timeout, os.getpid(), self.run_id
+            self.id,
+            self.task,
+            folder,
+            self.uri,
+            self.timeout,
+            os.getpid(),
+            self.run_id,
+            self.takeover,
         )
 
     def receive(self, report: messages.Report) -> None:
@@ -78,6 +91,12 @@ class Shipment:
                 _log.warning("trackstop: %s", report.text)
             case messages.SiblingCurves():
                 self.siblings.update(report.curves)
+            case messages.Found():
+                self.found = report
+            case messages.Superseded():
+                self.superseded, self.problem = True, report.problem
+                if not self.quiet:
+                    _log.warning("trackstop: %s", report.problem)
             case messages.Over():
                 self.over = True
 

@@ -19,7 +19,7 @@ from trackstop.shipper.shipment import Shipment
 from trackstop.store.uris import redact, resolve_uri, sqlite_file, with_credentials
 from trackstop.system.shell import shell_command
 
-State = Literal["pending", "running", "delivered"]
+State = Literal["pending", "running", "delivered", "superseded"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ class Synced:
         experiment: Its experiment's name, if it gave one.
         name: Its name, if it gave one.
         tracking_uri: Where it is bound, without credentials.
-        state: "delivered"; "running" if it is still being trained; else "pending".
+        state: "delivered"; "running" if it is still being trained; "superseded" if the run has gone
+            on without this folder; else "pending".
         run_id: The MLflow run, if there is one yet.
         version: The model version, if it registered one.
-        problem: Why it is still pending.
+        problem: Why it has not been delivered.
 
     Example:
         >>> import trackstop as ts
@@ -189,6 +190,8 @@ def _deliver(shipments: list[Shipment]) -> None:
 def _report(run: _PendingRun, shipment: Shipment) -> Synced:
     folder = run.folder
     state: State = "pending" if folder.is_pending() else "delivered"
+    if shipment.superseded:
+        state = "superseded"
     with suppress(OSError):  # A copy that is read-only cannot be locked.
         if state == "pending" and shipment.problem is None and folder.is_training():
             state = "running"
@@ -200,5 +203,5 @@ def _report(run: _PendingRun, shipment: Shipment) -> Synced:
         state=state,
         run_id=folder.address().run_id,
         version=Receipt.load(folder.receipt).outcome.version,
-        problem=shipment.problem if state == "pending" else None,
+        problem=shipment.problem if state in ("pending", "superseded") else None,
     )

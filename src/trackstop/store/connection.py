@@ -3,18 +3,19 @@
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import mlflow
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from trackstop.compat.mlflow import SqlStore, sql_store
 from trackstop.errors import TrackstopError
+from trackstop.store import sqlite
 from trackstop.store.failures import brief
 from trackstop.store.uris import local_path, redact, resolve_uri, sqlite_file, sqlite_uri
 from trackstop.system.shell import shell_command
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)[+:]")
+_POLL_SECONDS = 0.1
+_BUSY_SECONDS = 20
 
 
 def connect(
@@ -38,21 +41,21 @@ def connect(
     """
     uri = resolve_uri(tracking_uri)
     file = sqlite_file(uri)
-    if file is not None and not _is_built(file):
+    if file is None:
+        return _open(uri)
+    if not sqlite.is_built(file):
         if not create:
             raise TrackstopError(
                 f"There is no MLflow store at {file}. Work in the folder where you trained, or "
                 "name the store with tracking_uri, --tracking-uri or MLFLOW_TRACKING_URI."
             )
-        _build(file)
-    try:
-        if _DATABASE.match(uri) and (backend := sql_store()):
-            _check_database(uri, backend)
-        return MlflowClient(uri)
-    except (MlflowException, ImportError) as error:
-        if advice := _advice(uri, error):
-            raise TrackstopError(advice) from None
-        raise
+        sqlite.build(file)
+    sqlite.reconnect_when_replaced()
+    while create and sqlite.was_just_written(file) and _is_unfinished(uri):
+        time.sleep(_POLL_SECONDS)
+    if create and not sqlite.is_built(file):  # It was an empty file that nobody went on with.
+        sqlite.build(file)
+    return _open(uri)
 
 
 def every(search: Callable[..., "PagedList[T]"], **query: object) -> Iterator[T]:
@@ -78,8 +81,24 @@ def default_setting(variable: str, value: str) -> Iterator[None]:
         os.environ.pop(variable, None)
 
 
-def _is_built(file: Path) -> bool:
-    return file.exists() and file.stat().st_size > 0
+def _open(uri: str) -> MlflowClient:
+    try:
+        if _DATABASE.match(uri) and (backend := sql_store()):
+            _check_database(uri, backend)
+        return MlflowClient(uri)
+    except (MlflowException, ImportError) as error:
+        if advice := _advice(uri, error):
+            raise TrackstopError(advice) from None
+        raise
+
+
+def _is_unfinished(uri: str) -> bool:
+    """Whether an SQLite store lacks what the creation of one ends with: the default experiment."""
+    with closing(sqlite3.connect(str(sqlite_file(uri)), timeout=_BUSY_SECONDS)) as database:
+        try:
+            return database.execute("SELECT 1 FROM experiments").fetchone() is None
+        except sqlite3.DatabaseError as error:
+            return "no such table" in str(error)
 
 
 def _check_database(uri: str, backend: SqlStore) -> None:
@@ -102,41 +121,6 @@ def _check_database(uri: str, backend: SqlStore) -> None:
         raise MlflowException(brief(error.orig or error, uri)) from None
     finally:
         engine.dispose()
-
-
-def _build(file: Path) -> None:
-    """Create an SQLite store, one process at a time."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    lock = file.with_name(f"{file.name}.lock")
-    with FileLock(lock):
-        if not _is_built(file):
-            if backend := sql_store():
-                _build_atomically(file, backend)
-            else:
-                MlflowClient(sqlite_uri(file)).search_experiments(max_results=1)
-    # Whoever still waits on the lock, or takes a new one, finds the store built.
-    with suppress(PermissionError):  # On Windows, while another process has it open.
-        lock.unlink(missing_ok=True)
-
-
-def _build_atomically(file: Path, backend: SqlStore) -> None:
-    """Create the schema under another name: MLflow's own creation survives no race or kill."""
-    import sqlalchemy
-
-    draft = file.with_name(f"{file.name}.draft")
-    for stale in (draft, draft.with_name(f"{draft.name}-journal")):
-        stale.unlink(missing_ok=True)
-    # In memory, the hundreds of schema changes cost no disk syncs.
-    with closing(sqlite3.connect(":memory:")) as memory:
-        engine = sqlalchemy.create_engine(
-            "sqlite://", creator=lambda: memory, poolclass=sqlalchemy.StaticPool
-        )
-        backend.create_tables(engine)
-        with closing(sqlite3.connect(draft)) as disk:
-            memory.backup(disk)
-    # Opening a store adds the default experiment, which is a race too.
-    backend.open(sqlite_uri(draft), "./mlruns").engine.dispose()
-    draft.replace(file)
 
 
 def _advice(uri: str, error: Exception) -> str | None:

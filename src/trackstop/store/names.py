@@ -31,6 +31,7 @@ EPOCHS = "trackstop.epochs"
 STEPS = "trackstop.steps"
 EARLIER_ROWS = "trackstop.earlier_rows."
 REFUSED = "trackstop.refused"
+HOLDER = "trackstop.holder."
 
 # Tags of a run's provenance. Where a resume's differ, they stand again after RESUMED.
 COMMAND = "trackstop.command"
@@ -44,11 +45,12 @@ GPU = "trackstop.gpu"
 RESUMED = "trackstop.resumed."
 
 # Artifacts of a run.
-CHECKPOINT = "checkpoint/best.safetensors"
+CHECKPOINTS = "checkpoint"
+SAVED_COPIES = "checkpoint/saved"
 NOTES = "trackstop"
 
 # Endings from which a run can be resumed.
-CUT_SHORT = ("error", "interrupted", "killed")
+CUT_SHORT = ("error", "interrupted", "killed", "superseded")
 # Endings after which a run's model is neither registered nor promoted.
 INELIGIBLE = (*CUT_SHORT, "pruned")
 

@@ -1,7 +1,6 @@
 """Where among a run's artifacts a file may go."""
 
 import os
-import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -14,8 +13,8 @@ _LONGEST_NAME = 255
 _LONGEST_PATH = 800  # S3 takes 1024 bytes, with the run's own prefix.
 # Stores read these as parts of a URI, or as the separator of another system.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\#?]|^[A-Za-z]:|://")
-_CHECKPOINTS = posixpath.dirname(names.CHECKPOINT)
-_RESERVED = re.compile(rf"{names.NOTES}(/.*)?|{_CHECKPOINTS}(/best[^/]*\.safetensors(/.*)?)?")
+_AMONG_CHECKPOINTS = r"best[^/]*\.safetensors|last|saved|rank-\d+|frozen-[0-9a-f]+"
+_RESERVED = re.compile(rf"{names.NOTES}(/.*)?|{names.CHECKPOINTS}(/({_AMONG_CHECKPOINTS})(/.*)?)?")
 
 
 def inside_artifacts(option: str, given: str | os.PathLike[str] | None) -> str:
@@ -47,7 +46,7 @@ def artifact_file(option: str, given: str | os.PathLike[str]) -> str:
     """The path of one of the user's files, which must not replace one of trackstop's."""
     path = inside_artifacts(option, given)
     require(bool(path) and not str(given).endswith("/"), option, given, "a path with a file name")
-    expected = f"another path: {names.NOTES}/ and {names.CHECKPOINT} are trackstop's"
+    expected = f"another path: {names.NOTES}/ and this part of {names.CHECKPOINTS}/ are trackstop's"
     require(not _RESERVED.fullmatch(path), option, given, expected)
     return path
 

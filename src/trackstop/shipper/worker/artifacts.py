@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import deque
-from functools import cached_property, partial
+from itertools import islice
 
 from trackstop.journal.records import FileReady
 from trackstop.shipper.worker.remote_run import RemoteRun
@@ -51,31 +51,28 @@ class Artifacts:
         if self._wave and self.uploads.is_empty:
             self._end_wave()
 
-    @cached_property
-    def _location(self) -> str:
-        return str(self._run.client.get_run(self._run.run_id).info.artifact_uri)
-
     def _begin_wave(self) -> None:
-        location, count = self._location, min(len(self._announced), _LARGEST_WAVE)
-        self._wave = [self._announced.popleft() for _ in range(count)]
+        wave = list(islice(self._announced, _LARGEST_WAVE))
         by_paths: dict[tuple[str, ...], list[FileReady]] = {}
-        for file in self._wave:
+        for file in wave:
             earlier = by_paths.pop(_paths(file), [])
             appends = _is_rows(file) and all(map(_is_rows, earlier))
             by_paths[_paths(file)] = [*earlier, file] if appends else [file]
-        for files in by_paths.values():
-            self.uploads.add(self._upload_of(files, location))
+        uploads = [self._upload_of(files) for files in by_paths.values()]  # This may fail.
+        self._wave = [self._announced.popleft() for _ in wave]
+        for upload in uploads:
+            self.uploads.add(upload)
 
-    def _upload_of(self, files: list[FileReady], location: str) -> Upload:
-        run = self._run
+    def _upload_of(self, files: list[FileReady]) -> Upload:
+        run, place = self._run, _place(files[0])
         if _is_rows(files[0]):
             table = TableAppend(run, files, self._lost.append)
-            source, announced, prepare = table.folder, None, table.prepare
+            upload = run.upload_of(table.folder, place)
+            upload.prepare = table.prepare
         else:
-            source, announced, prepare = run.context.folder.path / files[0].path, files[0], None
-        place = _place(files[0])
-        whole = partial(run.client.log_artifacts, run.run_id, str(source), place or None)
-        return Upload(source, location, place, whole, announced, prepare, may_be_lost=True)
+            upload = run.upload_of(run.context.folder.path / files[0].path, place, files[0])
+        upload.may_be_lost = True
+        return upload
 
     def _end_wave(self) -> None:
         receipt = self._run.receipt

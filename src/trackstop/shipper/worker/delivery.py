@@ -11,15 +11,19 @@ from trackstop.checkpoints.files import newest
 from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import TrackstopError
 from trackstop.journal import records
+from trackstop.journal.file import last_record
 from trackstop.journal.receipt import Outcome, Receipt
 from trackstop.reports import figure
 from trackstop.shipper.worker import batches, datasets, final_files
 from trackstop.shipper.worker.artifacts import Artifacts
 from trackstop.shipper.worker.context import JobContext
 from trackstop.shipper.worker.ending import Ending, reopen
+from trackstop.shipper.worker.holder import Holder
 from trackstop.shipper.worker.reader import JournalReader
 from trackstop.shipper.worker.remote_run import RemoteRun
+from trackstop.shipper.worker.saving import Saver
 from trackstop.shipper.worker.siblings import Siblings
+from trackstop.shipper.worker.stored_points import StoredPoints
 from trackstop.shipper.worker.uploads import UploadQueue
 from trackstop.store import names
 from trackstop.system.priority import give_way
@@ -47,18 +51,22 @@ class Delivery:
         self._reader = JournalReader(context, self._run.receipt)
         self._uploads = UploadQueue(context)
         self._artifacts = Artifacts(self._run, self._reader.artifacts)
+        self._holder = Holder(self._run)
+        self._saver = Saver(self._run, self._holder, lambda: self._reader.history.saving)
+        self._stored_points = StoredPoints(self._run, self._reader.translator.is_logged)
         self._ending: Ending | None = None
         self._prepared = False
 
     @property
     def is_uploading(self) -> bool:
         """Whether a file is on its way now."""
-        return self._uploads.is_busy or self._artifacts.uploads.is_busy
+        return self._uploads.is_busy or self._artifacts.uploads.is_busy or self._saver.is_busy
 
     def close(self) -> None:
         """Give up what is waiting, and return once no file is on its way."""
         self._uploads.close()
         self._artifacts.uploads.close()
+        self._saver.close()
 
     def is_overtaken(self) -> bool:
         """Whether another shipper has worked on the run since this one last did."""
@@ -78,11 +86,17 @@ class Delivery:
             # Once caught up, a live run's new points wait for the next round and a fuller batch.
             if may_read or self._ending or reader.history.end:
                 may_read = reader.read()
+            is_training = beside_training() and not reader.history.end
+            self._holder.renew(reader.history, is_training=is_training)
             self._cancel_outdated_ending()
+            if is_training:
+                self._saver.while_training()
+            elif reader.outbox and self._was_just_cut_short():
+                self._saver.hasten()
             self._note_uploads()
             self._artifacts.start()
             if reader.outbox:
-                self._send_next(low_priority=beside_training() and not reader.history.end)
+                self._send_next(low_priority=is_training)
             elif self._ending:
                 if self._advance_ending(self._ending):
                     return True
@@ -90,6 +104,7 @@ class Delivery:
                 self._begin_ending(end)
             elif end:  # What has been added after the block needs no second ending.
                 if self._await_artifacts():
+                    self._holder.release(with_copy=True)
                     self._finish(end, self._run.receipt.outcome)
                     return True
             elif self._folder.is_training():
@@ -101,6 +116,11 @@ class Delivery:
             else:
                 self._begin_ending(self._end_of_killed_run())
         return False
+
+    def keep_saving(self) -> float:
+        """Between the rounds of a live run, see to its copy; return the seconds until it is due."""
+        self._saver.while_training()
+        return self._saver.pause
 
     def prepare_for_ending(self) -> None:
         """Use idle time to load what the ending needs."""
@@ -127,10 +147,12 @@ class Delivery:
 
     def _send_next(self, *, low_priority: bool) -> None:
         if batch := self._reader.next_batch():
-            if low_priority and len(batch) >= _BULK:
-                _low_priority.submit(batches.send, self._run, batch).result()
-            else:
-                batches.send(self._run, batch)
+            new = self._stored_points.new_among(batch)
+            self._holder.renew(self._reader.history, is_training=low_priority)
+            if low_priority and len(new) >= _BULK:
+                _low_priority.submit(batches.send, self._run, new).result()
+            elif new:
+                batches.send(self._run, new)
             self._reader.mark_sent(len(batch))
         else:
             _, request = self._reader.outbox[0]
@@ -157,6 +179,18 @@ class Delivery:
                 self._run.receipt.uploaded[upload.destination] = upload.announced.checksum
                 self._run.save_receipt()
 
+    def _was_just_cut_short(self) -> bool:
+        """Whether the journal ends so, however many records before that are still to be sent."""
+        end = last_record(self._folder.journal)
+        is_cut_short = isinstance(end, records.End) and end.reason in names.CUT_SHORT
+        return is_cut_short and self._start.resume_key is not None
+
+    def _keeps_state(self, end: records.End) -> bool:
+        """Whether a later training may go on from MLflow after this ending."""
+        saving = self._reader.history.saving
+        may_go_on = end.reason in names.CUT_SHORT or bool(saving and saving.extend)
+        return may_go_on and self._start.resume_key is not None
+
     def _end_of_killed_run(self) -> records.End:
         weights = newest(self._folder.path, "best")
         best = weights.best() if weights else None
@@ -164,8 +198,13 @@ class Delivery:
 
     def _begin_ending(self, end: records.End) -> None:
         folder, history = self._folder, self._reader.history
+        if not self._keeps_state(end):
+            self._saver.cancel()
+        elif not self._saver.save_newest(_UPLOAD_POLL_SECONDS):
+            return
+        self._holder.renew(history, is_training=False, at_once=True)
         with self._context.heartbeat.computing():
-            weights = final_files.weights(folder, history, end.best) if end.best else None
+            weights = final_files.weights(folder, history, end.best)
             package = final_files.package(folder, history) if end.model else None
         self._ending = Ending(self._run, self._reader, self._uploads, end, weights, package)
 
@@ -181,6 +220,9 @@ class Delivery:
             self._note_uploads(_UPLOAD_POLL_SECONDS)
         elif len(ending.steps) > 1 or self._await_artifacts():  # They hold up only the status.
             if not ending.steps:
+                keeps_state = self._keeps_state(ending.end)
+                self._saver.tidy(keep_copy=keeps_state)
+                self._holder.release(with_copy=keeps_state)
                 self._finish(ending.end, ending.outcome)
                 return True
             ending.steps[0]()

@@ -1,16 +1,16 @@
 """Delivering a run's ending: weights, model, figure and tags, and only then its status."""
 
 import json
-import posixpath
 import shutil
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from mlflow.entities import Metric
 
+from trackstop.checkpoints.which import Which, place_of
 from trackstop.controllers.combined import position_on_axis
 from trackstop.journal.receipt import Outcome
 from trackstop.journal.records import End, FileReady
@@ -53,7 +53,7 @@ def reopen(run: RemoteRun) -> None:
 
 
 class Ending:
-    """The steps that deliver an end record, with its best `weights` and its `package`.
+    """The steps that deliver an end record, with its `weights` by place and its `package`.
 
     Attributes:
         journal_size: Where in the journal the run ended.
@@ -67,7 +67,7 @@ class Ending:
         reader: JournalReader,
         uploads: UploadQueue,
         end: End,
-        weights: FileReady | None,
+        weights: Mapping[str, FileReady],
         package: FileReady | None,
     ) -> None:
         self.end, self.journal_size = end, reader.read_to
@@ -76,7 +76,6 @@ class Ending:
         self._folder = run.context.folder
         self._artifacts = ""
         self._may_describe = self._was_unregistered = False
-        self._checkpoint: str | None = None
         self._publication: Publication | None = None
         self.steps: deque[Callable[[], None]] = deque([self._read_run, self._queue_weights])
         if end.model and end.best:
@@ -89,10 +88,10 @@ class Ending:
     @property
     def outcome(self) -> Outcome:
         """What the steps so far have made of the run."""
-        model = self._publication
+        model, best, last = self._publication, self._address_of("best"), self._address_of("last")
         if model is None:
-            return Outcome(None, self._checkpoint, self.end.note)
-        return Outcome(model.version, self._checkpoint, model.refusal or self.end.note)
+            return Outcome(None, best, self.end.note, last)
+        return Outcome(model.version, best, model.refusal or self.end.note, last)
 
     def _read_run(self) -> None:
         stored = self._run.client.get_run(self._run.run_id)
@@ -104,8 +103,7 @@ class Ending:
             self._publication.take_from_run(stored.data.params, stored.data.tags, line)
 
     def _to_run(self, source: Path, place: str, announced: FileReady | None = None) -> None:
-        whole = partial(self._run.client.log_artifacts, self._run.run_id, str(source), place)
-        self._queue(Upload(source, self._artifacts, place, whole, announced))
+        self._queue(self._run.upload_of(source, place, announced))
 
     def _to_model(
         self, model: Publication, source: Path, announced: FileReady | None = None
@@ -120,16 +118,18 @@ class Ending:
             self._uploads.add(upload)
 
     def _queue_weights(self) -> None:
-        if self._weights is None:
-            return
-        place = posixpath.dirname(names.CHECKPOINT)
-        source = self._folder.path / self._weights.path
-        artifact = f"{place}/{self._weights.names[0]}"
-        self._to_run(source, place, self._weights)
+        for place, weights in self._weights.items():
+            if not (weights.role == "frozen" and self._run.has_frozen(weights.path)):
+                self._to_run(self._folder.path / weights.path, place, weights)
+
+    def _address_of(self, which: Which) -> str | None:
+        """The path or the URI of uploaded weights."""
+        if (weights := self._weights.get(place_of(which))) is None:
+            return None
+        artifact = f"{place_of(which)}/{weights.names[0]}"
         if local := local_path(self._artifacts):
-            self._checkpoint = str(local / artifact)
-        else:
-            self._checkpoint = f"runs:/{self._run.run_id}/{artifact}"
+            return str(local / artifact)
+        return f"runs:/{self._run.run_id}/{artifact}"
 
     def _queue_package(self) -> None:
         model, folder = self._publication, self._folder
@@ -149,7 +149,8 @@ class Ending:
         model.link_to_run(step)
         # Sent again with a model's id, the check's own points are linked to that model.
         metrics = self._reader.best_check_metrics(best.index, model.model_id)
-        if metrics is None:  # The journal with that check was delivered before a resume.
+        may_be_another_holders = step <= run.receipt.stored_steps.get("epoch", -1)
+        if metrics is None or may_be_another_holders:  # Or its journal has been deleted.
             metrics = [
                 Metric(point.key, point.value, point.timestamp, point.step, model.model_id)
                 for key in best.metrics

@@ -3,7 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from trackstop.checkpoints.download import download_from_run
+from mlflow import MlflowClient
+
+from trackstop.checkpoints.download import download_checkpoint, download_from_run
+from trackstop.checkpoints.files import Checkpoint
+from trackstop.checkpoints.which import place_of
 from trackstop.shipper.worker.context import JobContext
 from trackstop.shipper.worker.remote_run import open_client
 
@@ -13,5 +17,15 @@ def fetch_best(context: JobContext, run_id: str) -> None:
     client, folder = open_client(context), context.folder
     with tempfile.TemporaryDirectory(dir=folder.path, ignore_cleanup_errors=True) as draft:
         with context.heartbeat.transferring(0):
-            fetched = download_from_run(client, run_id, Path(draft))
-        fetched.path.rename(folder.download)
+            download_ranked(client, run_id, Path(draft, "files"))
+        Path(draft, "files").rename(folder.download)
+
+
+def download_ranked(client: MlflowClient, run_id: str, folder: Path) -> None:
+    """Download the weights of a run's best checks as the checkpoints of a folder."""
+    rank = 2
+    while download_checkpoint(
+        client, run_id, place_of(rank), Checkpoint.at(folder, "top", rank - 2)
+    ):
+        rank += 1
+    download_from_run(client, run_id, Checkpoint.at(folder, "best", rank - 2))

@@ -1,13 +1,12 @@
-"""One order to the shipper: a thread that goes round until its run is delivered."""
+"""One order to the shipper, which goes round after round until its run is delivered."""
 
 import gc
 import os
 import threading
 import time
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from filelock import BaseFileLock
 from trackstop.journal.folder import RunFolder
 from trackstop.shipper import messages
 from trackstop.shipper.log import ShipperLog
-from trackstop.shipper.worker.context import JobContext
+from trackstop.shipper.worker.context import JobContext, SupersededError
 from trackstop.shipper.worker.heartbeat import Heartbeat, keep_send_buffers_short
 from trackstop.store import failures
 
@@ -29,45 +28,52 @@ _SIBLING_SECONDS = 3.0
 _BLOCKED_SECONDS = 15.0
 _LONGEST_UNREPORTED_SECONDS = 60
 
-# The old runs of a store take turns, so that they do not crowd out live ones.
-_turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-# Their first turns go in order, so that the oldest gets the lowest version.
-_last_in_line: dict[str, threading.Event] = {}
 
-
-class Job(threading.Thread):
+class Job:
     """Carries out one order, trying again until it is done or dropped.
 
     Attributes:
         blocked: Whether only the user can help it on.
+        due: When its next round is, on the monotonic clock.
+        is_over: Whether it has had its last.
     """
 
-    def __init__(self, order: messages.Begin, report: Callable[[messages.Report], None]) -> None:
-        super().__init__(daemon=True)
+    def __init__(
+        self,
+        order: messages.Begin,
+        report: Callable[[messages.Report], None],
+        wake: threading.Event,
+    ) -> None:
+        """`wake` is set when its next round is due earlier than it had said."""
+        self.due, self.is_over = 0.0, False
         self.order, self._report = order, report
         self.heartbeat = Heartbeat(order.timeout, self._on_work, self._on_delivery)
         self.blocked = False
         self._folder = RunFolder(Path(order.folder))
         self._log = ShipperLog(self._folder.log, order.uri)
-        self._context = JobContext(self._folder, order.uri, self.heartbeat, self._log, self._notify)
+        self._context = JobContext(
+            self._folder,
+            order.uri,
+            self.heartbeat,
+            self._log,
+            self._notify,
+            trainer_pid=None if order.task == "deliver" else order.trainer_pid,
+            found=lambda run_id, resumes: report(messages.Found(order.id, run_id, resumes)),
+            is_dropped=lambda: self._dropped,
+        )
         self._delivery: Delivery | None = None
         self._lock: BaseFileLock | None = None
-        self._wake = threading.Event()
+        self._wake, self._is_hurried = wake, False
         self._beside_training = order.task == "follow"
         self._dropped = self._orphaned = self._stalled = False
         self._rounds_since_trainer_died = 0
         self._receipt_touched = 0
         self._siblings_due = self._failing_since = self._unreported_seconds = 0.0
         self._logged_problem: str | None = None
-        self._had_turn = threading.Event()
-        self._ahead_in_line: threading.Event | None = None
-        if order.task == "deliver":
-            self._ahead_in_line = _last_in_line.get(order.uri)
-            _last_in_line[order.uri] = self._had_turn
 
     def hurry(self) -> None:
         """No training goes on beside it any longer: go round now, and at full priority."""
-        self._beside_training = False
+        self._beside_training, self._is_hurried, self.due = False, True, 0.0
         self._wake.set()
 
     def drop(self) -> None:
@@ -80,40 +86,53 @@ class Job(threading.Thread):
         self._orphaned, self.blocked = True, False
         self.hurry()
 
-    def run(self) -> None:
-        """Go round until nothing is left."""
-        if self._ahead_in_line:
-            self._ahead_in_line.wait()
+    def go_round(self) -> None:
+        """Do what can be done now, and note when to go on."""
+        self._is_hurried, pause = False, None
         try:
-            while not self._dropped and (pause := self._round()) is not None:
-                self._had_turn.set()
-                self._wake.wait(pause)
-                self._wake.clear()
+            pause = None if self._dropped else self._round()
         finally:
-            self._had_turn.set()
-            self._close_delivery()
-            self._unlock()
-            self._report(messages.Over(self.order.id))
+            if pause is None:
+                self._close_delivery()
+                self._unlock()
+                self.is_over = True
+                self._report(messages.Over(self.order.id))
+            else:
+                self.due = time.monotonic() + pause
+                if self._is_hurried:
+                    self.due = 0.0
 
     def _round(self) -> float | None:
-        """Do what can be done now; return the seconds until the next round, or None if done."""
-        leftover = self.order.task == "deliver"
-        with _turns[self.order.uri] if leftover else nullcontext():
-            began = time.monotonic()
-            try:
-                if not self._take_lock():
-                    return None if leftover and self._folder.is_training() else _LOCK_SECONDS
-                with self.heartbeat.requests():
-                    done = self._work()
-            except Exception as error:  # Whatever it is, it is logged, told and tried again.
-                return self._after_failure(error, began)
+        """Return the seconds until the next round, or None if the job is done."""
+        began, leftover = time.monotonic(), self.order.task == "deliver"
+        try:
+            if not self._take_lock():
+                return None if leftover and self._folder.is_training() else _LOCK_SECONDS
+            with self.heartbeat.requests():
+                done = self._work()
+                pause = 0.0 if done else self._pause()
+        except SupersededError as error:
+            self._log.error(str(error))
+            self._report(messages.Superseded(self.order.id, str(error)))
+            return None
+        except Exception as error:  # Whatever it is, it is logged, told and tried again.
+            return self._after_failure(error, began)
         if self._stalled:  # A server that comes and goes must not fill the screen with warnings.
             doubled = 2 * self._unreported_seconds + 1
             self._unreported_seconds = min(doubled, _LONGEST_UNREPORTED_SECONDS)
         self.heartbeat.failures, self.blocked, self._stalled = 0, False, False
         self._logged_problem = None
         self._report(messages.CaughtUp(self.order.id))
-        return None if done else POLL_SECONDS
+        return None if done else pause
+
+    def _pause(self) -> float:
+        """Points wait for a fuller batch. A copy of the checkpoints is seen to meanwhile."""
+        until = time.monotonic() + POLL_SECONDS
+        while self._delivery and self._beside_training:
+            seconds = self._delivery.keep_saving()
+            if time.monotonic() + seconds >= until or self._wake.wait(seconds):
+                break
+        return max(0, until - time.monotonic())
 
     def _take_lock(self) -> bool:
         """Take the run's shipper lock; return False while another shipper has it."""
@@ -143,6 +162,13 @@ class Job(threading.Thread):
     def _work(self) -> bool:
         """One round's work; return whether the job is done."""
         folder, task = self._folder, self.order.task
+        if self.order.takeover:
+            with self._loading_mlflow():
+                from trackstop.shipper.worker.takeover import KeyLookup
+
+                lookup = KeyLookup(self._context, self.order.takeover)
+            lookup.carry_out()
+            return True
         if task == "fetch":
             with self._loading_mlflow():
                 from trackstop.shipper.worker.fetch import fetch_best

@@ -1,4 +1,4 @@
-"""The shipper process: one thread for each run that it is told to deliver.
+"""The shipper process: a thread for each live run, and one for the old runs of each store.
 
 It lives as long as its standard input is open. After that it drains what it can and exits.
 """
@@ -8,11 +8,13 @@ import os
 import sys
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
 
 from trackstop.journal.encoding import to_line
 from trackstop.shipper import messages
 from trackstop.shipper.worker.job import POLL_SECONDS, Job
+from trackstop.shipper.worker.line import Line
 
 _SETTINGS = {
     # The retries are ours: MLflow's would hold a request for minutes, and repeat unsafe ones.
@@ -46,15 +48,18 @@ def main() -> None:
     gc.disable()  # Until MLflow is loaded: collecting would take a third of that time.
     reports = _ReportPipe()
     jobs: dict[int, Job] = {}
+    old_runs: defaultdict[str, Line] = defaultdict(Line)
     for line in sys.stdin.buffer:
         if not line.endswith(b"\n"):  # The trainer died as it wrote.
             break
         order = messages.read_order(line)
         match order:
             case messages.Begin():
-                jobs = {key: job for key, job in jobs.items() if job.is_alive()}
-                jobs[order.id] = Job(order, reports.send)
-                jobs[order.id].start()
+                jobs = {key: job for key, job in jobs.items() if not job.is_over}
+                # The old runs of a store take turns, so that they do not crowd out live ones.
+                queue = old_runs[order.uri] if order.task == "deliver" else Line()
+                jobs[order.id] = Job(order, reports.send, queue.wake)
+                queue.add(jobs[order.id])
             case messages.Hurry() if order.id in jobs:
                 jobs[order.id].hurry()
             case messages.Drop() if order.id in jobs:
@@ -68,7 +73,7 @@ def _drain(jobs: list[Job]) -> None:
     since = time.monotonic()
     for job in jobs:
         job.orphan()
-    while jobs := [job for job in jobs if job.is_alive() and not job.blocked]:
+    while jobs := [job for job in jobs if not (job.is_over or job.blocked)]:
         latest = max(since, *(job.heartbeat.last for job in jobs))
         if time.monotonic() > latest + max(2 * POLL_SECONDS, *(job.order.timeout for job in jobs)):
             return

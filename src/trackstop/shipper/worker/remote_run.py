@@ -3,40 +3,59 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property, partial
+from pathlib import Path
 from typing import cast
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from msgspec.structs import replace
 
+from trackstop.checkpoints.files import FROZEN_FILE, frozen_file
+from trackstop.journal.history import Position
 from trackstop.journal.receipt import Receipt
-from trackstop.journal.records import Address, Start
+from trackstop.journal.records import Address, FileReady, Start
 from trackstop.shipper.worker.context import JobContext
 from trackstop.shipper.worker.heartbeat import Heartbeat
 from trackstop.shipper.worker.placement import Placement
 from trackstop.shipper.worker.translate import Entity, identity_tags
+from trackstop.shipper.worker.uploads import Upload
 from trackstop.store import names
 from trackstop.store.connection import connect
+from trackstop.store.holders import Phase
 from trackstop.store.uris import redact, sqlite_file
 
 
 def open_client(context: JobContext) -> MlflowClient:
     """A client of the job's store, each of whose answers counts as progress."""
-    heartbeat = context.heartbeat
+    return _timed(_connect(context), context)
+
+
+def _connect(context: JobContext) -> MlflowClient:
     # A local store may have to be built, which takes seconds.
-    with heartbeat.computing() if sqlite_file(context.uri) else nullcontext():
-        return cast(MlflowClient, _TimedClient(connect(context.uri, create=True), heartbeat))
+    with context.heartbeat.computing() if sqlite_file(context.uri) else nullcontext():
+        return connect(context.uri, create=True)
+
+
+def _timed(client: MlflowClient, context: JobContext) -> MlflowClient:
+    return cast(MlflowClient, _TimedClient(client, context.heartbeat))
 
 
 class RemoteRun:
-    """The run in MLflow, and the receipt that refers to it. A method that fails can be repeated."""
+    """The run in MLflow, and the receipt that refers to it. A method that fails can be repeated.
+
+    Attributes:
+        untimed_client: For requests whose answers are no progress of the delivery.
+        is_new: Whether this has made the run. Otherwise a copy of the folder may have made things
+            that the receipt lacks.
+    """
 
     def __init__(self, context: JobContext, start: Start) -> None:
         self.context, self.start = context, start
         self.receipt = Receipt.load(context.folder.receipt)
-        self.client = open_client(context)
-        # Unless it made the run, a copy of the folder may have made things that the receipt lacks.
-        self._made_run = False
+        self.untimed_client = _connect(context)
+        self.client = _timed(self.untimed_client, context)
+        self.is_new = False
 
     @property
     def run_id(self) -> str:
@@ -49,6 +68,24 @@ class RemoteRun:
         """The run's experiment, once it has been opened."""
         assert self.receipt.address.experiment_id
         return self.receipt.address.experiment_id
+
+    @cached_property
+    def artifact_uri(self) -> str:
+        """Where its artifacts lie."""
+        return str(self.client.get_run(self.run_id).info.artifact_uri)
+
+    def upload_of(self, source: Path, place: str, announced: FileReady | None = None) -> Upload:
+        """The upload of a folder's files to a place among its artifacts."""
+        whole = partial(self.client.log_artifacts, self.run_id, str(source), place or None)
+        return Upload(source, self.artifact_uri, place, whole, announced)
+
+    def has_frozen(self, name: str) -> bool:
+        """Whether it has this frozen file. A name is never used for other contents."""
+        size = frozen_file(self.context.folder.path, name).stat().st_size
+        stored = self.client.list_artifacts(self.run_id, f"{names.CHECKPOINTS}/{name}")
+        return any(
+            each.path.endswith(f"/{FROZEN_FILE}") and each.file_size == size for each in stored
+        )
 
     def save_receipt(self) -> None:
         """Note progress for good."""
@@ -93,7 +130,7 @@ class RemoteRun:
         later one searches.
         """
         attempts = self.receipt.attempts.get(what, 0)
-        if (attempts or not self._made_run) and (found := find()):
+        if (attempts or not self.is_new) and (found := find()):
             return found[0]
         self.receipt.attempts[what] = attempts + 1
         self.receipt.save(self.context.folder.receipt)
@@ -131,12 +168,14 @@ class RemoteRun:
         start, tags = self.start, identity_tags(self.start)
         if user := start.tags.get("mlflow.user"):
             tags["mlflow.user"] = user
+        phase: Phase = "training" if self.context.is_live else "ending"
+        tags.update([self.context.claim(Position(start.attempt, 0), phase).as_tag(1)])
         if parent:
             tags["mlflow.parentRunId"] = parent
 
         def create() -> str:
             run = self.client.create_run(experiment_id, start.time, tags, start.name)
-            self._made_run = True
+            self.is_new = True
             return str(run.info.run_id)
 
         return self.create_once("run", lambda: self._find_runs(experiment_id), create)

@@ -8,6 +8,7 @@ from mlflow.entities import Metric, Param, RunTag
 from trackstop.controllers.combined import position_on_axis
 from trackstop.journal import records
 from trackstop.store import names
+from trackstop.store.changes import Changes
 
 Entity = Metric | Param | RunTag
 
@@ -27,6 +28,7 @@ class Translator:
         self._monitor = ""
         self._series: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
+        self._logged: set[str] = set()
 
     def entities(self, record: records.Record) -> list[Entity]:
         """What a record adds to the run."""
@@ -86,6 +88,10 @@ class Translator:
         """Params within MLflow's limits."""
         return [Param(*self._fit("params", key, value)) for key, value in params.items()]
 
+    def is_logged(self, name: str) -> bool:
+        """Whether a stored name is that of a key of `log`."""
+        return name in self._logged
+
     def stored_names(self) -> list[tuple[str, str, str]]:
         """The origin, the key and the stored name of each series so far."""
         return [(origin, key, name) for (origin, key), name in self._series.items()]
@@ -93,8 +99,7 @@ class Translator:
     def restore_names(self, stored: Iterable[tuple[str, str, str]]) -> None:
         """Undo `stored_names`, for a journal that follows a deleted one."""
         for origin, key, name in stored:
-            self._series[origin, key] = name
-            self._taken.add(name)
+            self._note(origin, key, name)
 
     def notice(self) -> str:
         """A sentence about the originals."""
@@ -128,11 +133,16 @@ class Translator:
             wanted = key
             while (name := _mlflow_key(wanted)) in self._taken:
                 wanted += f".{origin}"
-            self._series[origin, key] = name
-            self._taken.add(name)
+            self._note(origin, key, name)
             if name != key and (origin != "trackstop" or wanted != key):
                 self.originals.setdefault("metrics", {})[name] = {"key": key}
         return self._series[origin, key]
+
+    def _note(self, origin: str, key: str, name: str) -> None:
+        self._series[origin, key] = name
+        self._taken.add(name)
+        if origin == "log":
+            self._logged.add(name)
 
     def _fit(self, kind: str, key: str, value: str) -> tuple[str, str]:
         name = _mlflow_key(key)
@@ -146,7 +156,7 @@ class Translator:
         return name, stored
 
 
-def _change_tags(changed: records.Changes) -> dict[str, str]:
+def _change_tags(changed: Changes) -> dict[str, str]:
     return {names.CHANGED + key: f"{old} -> {new}" for key, (old, new) in changed.items()}
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from trackstop.compat.mlflow import artifact_uploader
 from trackstop.errors import TrackstopError
 from trackstop.journal.checksum import is_intact, names_in
 from trackstop.journal.records import FileReady
+from trackstop.shipper.worker.background import in_background
 from trackstop.shipper.worker.context import JobContext
 
 
@@ -47,6 +48,50 @@ class Upload:
         """The artifact URI that it goes to."""
         return f"{self.location}/{self.place}"
 
+    def send(self, context: JobContext) -> None:
+        """Upload the files that are left."""
+        if self.cancelled:
+            return
+        if self.left is None:
+            if self.prepare:
+                self.prepare()
+            if self.announced and not self._is_intact(context, self.announced):
+                self.is_lost = True
+                return
+            names = self.announced.names if self.announced else names_in(self.source)
+            self.left = deque(self.source / name for name in names)
+        if not self.left:
+            return
+        send = artifact_uploader(self.location, context.uri)
+        if send is None:
+            with _transferring(context, self.left):
+                self.through_client()
+            return
+        while self.left and not self.cancelled:
+            file = self.left[0]
+            parts = [self.place, *file.parent.relative_to(self.source).parts]
+            with _transferring(context, [file]):
+                send(str(file), "/".join(filter(None, parts)) or None)
+            self.left.popleft()
+
+    def _is_intact(self, context: JobContext, announced: FileReady) -> bool:
+        with context.heartbeat.computing():
+            intact = is_intact(self.source, announced)
+        if not (intact or self.may_be_lost):
+            raise TrackstopError(
+                f"{self.source} is not as it was written, so it is not uploaded. If the run's "
+                "folder is a copy, copy the whole folder again."
+            )
+        return intact
+
+
+@contextmanager
+def _transferring(context: JobContext, files: Iterable[Path]) -> Iterator[None]:
+    heartbeat = context.heartbeat
+    with heartbeat.transferring(sum(file.stat().st_size for file in files)):
+        yield
+    heartbeat.delivered()
+
 
 class UploadQueue:
     """Uploads in order. After a failure it goes on with the file that failed.
@@ -58,7 +103,6 @@ class UploadQueue:
         self._context = context
         self._waiting: deque[Upload] = deque()
         self._finished: list[Upload] = []
-        self._executor = ThreadPoolExecutor(1, "trackstop-uploads")
         self._work: Future[None] | None = None
 
     @property
@@ -78,7 +122,7 @@ class UploadQueue:
     def start(self) -> None:
         """Start on what is waiting, unless the thread is at work or has an error to tell."""
         if self._work is None and self._waiting:
-            self._work = self._executor.submit(self._upload_all)
+            self._work = in_background(self._upload_all)
 
     def poll(self, seconds: float = 0) -> list[Upload]:
         """Keep the uploads going, wait up to `seconds` for them, and return those that are done.
@@ -100,58 +144,17 @@ class UploadQueue:
     def close(self) -> None:
         """Give up what is waiting, and return once no file is on its way."""
         self.cancel()
-        self._executor.shutdown()
+        if self._work:
+            wait([self._work])
 
     def _upload_all(self) -> None:
         while self._waiting:
             upload = self._waiting[0]
             try:
-                self._upload(upload)
+                upload.send(self._context)
             except Exception:
                 if not upload.cancelled:  # Otherwise its files may well have been replaced.
                     raise
             if not upload.cancelled:
                 self._finished.append(upload)
             self._waiting.popleft()
-
-    def _upload(self, upload: Upload) -> None:
-        if upload.cancelled:
-            return
-        if upload.left is None:
-            if upload.prepare:
-                upload.prepare()
-            if upload.announced and not self._is_intact(upload, upload.announced):
-                upload.is_lost = True
-                return
-            names = upload.announced.names if upload.announced else names_in(upload.source)
-            upload.left = deque(upload.source / name for name in names)
-        if not upload.left:
-            return
-        send = artifact_uploader(upload.location, self._context.uri)
-        if send is None:
-            with self._transferring(upload.left):
-                upload.through_client()
-            return
-        while upload.left and not upload.cancelled:
-            file = upload.left[0]
-            parts = [upload.place, *file.parent.relative_to(upload.source).parts]
-            with self._transferring([file]):
-                send(str(file), "/".join(filter(None, parts)) or None)
-            upload.left.popleft()
-
-    def _is_intact(self, upload: Upload, announced: FileReady) -> bool:
-        with self._context.heartbeat.computing():
-            intact = is_intact(upload.source, announced)
-        if not (intact or upload.may_be_lost):
-            raise TrackstopError(
-                f"{upload.source} is not as it was written, so it is not uploaded. If the run's "
-                "folder is a copy, copy the whole folder again."
-            )
-        return intact
-
-    @contextmanager
-    def _transferring(self, files: Iterable[Path]) -> Iterator[None]:
-        heartbeat = self._context.heartbeat
-        with heartbeat.transferring(sum(file.stat().st_size for file in files)):
-            yield
-        heartbeat.delivered()

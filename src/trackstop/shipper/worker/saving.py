@@ -1,0 +1,348 @@
+"""Keeping a copy of a run's checkpoints and journal in MLflow, for when its disk is lost."""
+
+import gzip
+import itertools
+import math
+import os
+import posixpath
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from trackstop.checkpoints import saved_copy
+from trackstop.checkpoints.files import Checkpoint, frozen_file, ranked, whole_checkpoints
+from trackstop.checkpoints.integrity import DamagedFileError, is_sound
+from trackstop.checkpoints.saved_copy import SavedCheckpoint, SavedCopy, read_saved_copy
+from trackstop.compat.mlflow import artifact_remover
+from trackstop.journal.folder import RunFolder
+from trackstop.journal.records import FORMAT, Saving, new_token
+from trackstop.shipper.worker.background import in_background
+from trackstop.shipper.worker.context import SupersededError
+from trackstop.shipper.worker.holder import Holder
+from trackstop.shipper.worker.remote_run import RemoteRun
+from trackstop.store import failures, names
+from trackstop.store.uris import local_path
+from trackstop.system.disks import on_same_disk
+
+# The first copy comes early, so that a store which takes no uploads shows that in time.
+_FIRST_SECONDS = 5.0
+_RETRY_SECONDS = 2.0
+_LOOK_SECONDS = 0.1
+_CHUNK_BYTES = 1 << 20
+
+
+def is_wanted(saving: Saving | None, artifact_uri: str, folder: RunFolder) -> bool:
+    """Whether a run with this setting keeps a copy among these artifacts."""
+    if saving is None or saving.every is None:
+        return False
+    place = local_path(artifact_uri)
+    return saving.on_same_disk or place is None or not on_same_disk(place, folder.path)
+
+
+class _Attempt:
+    """The upload of one copy, in a thread of its own.
+
+    Attributes:
+        checkpoints: Those that it holds, with their places. Some are there already.
+        place: That of its contents and its journal.
+    """
+
+    def __init__(
+        self,
+        run: RemoteRun,
+        checkpoints: dict[Checkpoint, SavedCheckpoint],
+        stored: Collection[str],
+        place: str,
+    ) -> None:
+        self.checkpoints, self.place = checkpoints, place
+        self.is_cancelled = False
+        self._run, self._stored = run, stored
+        self._folder = run.context.folder.saving / new_token()[:8]
+        self.work: Future[SavedCopy | None] = in_background(self._upload)
+
+    @property
+    def places(self) -> set[str]:
+        """All that it needs among the artifacts."""
+        return {self.place, *(each.place for each in self.checkpoints.values())}
+
+    def _upload(self) -> SavedCopy | None:
+        """None if it was cancelled, or the trainer has just replaced one of the checkpoints."""
+        try:
+            self._folder.mkdir(parents=True)
+            new = {
+                c: saved for c, saved in self.checkpoints.items() if saved.place not in self._stored
+            }
+            try:
+                in_order = [self.checkpoints[each].place for each in ranked(self.checkpoints)]
+                frozen = {name for each in new for name in each.frozen_names()}
+                uploads = {self._pin(each): saved.place for each, saved in new.items()}
+            except (FileNotFoundError, IndexError):
+                return None
+            for name in sorted(frozen):
+                if not self._run.has_frozen(name):
+                    file = frozen_file(self._run.context.folder.path, name)
+                    uploads[file.parent] = f"{names.CHECKPOINTS}/{name}"
+            for source, place in uploads.items():
+                if self.is_cancelled:
+                    return None
+                self._require_sound(source)
+                self._send(source, place)
+            return None if self.is_cancelled else self._upload_journal(in_order)
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _pin(self, checkpoint: Checkpoint) -> Path:
+        """Give its files second names, since the trainer may delete them during the upload."""
+        pinned = self._folder / checkpoint.path.name
+        pinned.mkdir()
+        if not (files := checkpoint.files()):
+            raise FileNotFoundError(checkpoint.path)
+        for file in files:
+            try:
+                os.link(file, pinned / file.name)
+            except OSError:  # The file system has no hard links.
+                shutil.copyfile(file, pinned / file.name)
+        return pinned
+
+    def _require_sound(self, folder: Path) -> None:
+        with self._run.context.heartbeat.computing():
+            for file in folder.glob("[!.]*.safetensors"):
+                if not is_sound(file):
+                    raise DamagedFileError(self._run.context.folder.path / folder.name / file.name)
+
+    def _upload_journal(self, in_order: list[str]) -> SavedCopy:
+        """With it go the records that are not delivered yet, so that none is lost."""
+        receipt, folder = self._run.receipt, self._folder / "journal"
+        checkpoints = list(self.checkpoints.values())
+        copy = SavedCopy(
+            FORMAT, checkpoints, in_order, receipt.offset, receipt.seal, receipt.last_artifact
+        )
+        folder.mkdir()
+        (folder / saved_copy.CONTENTS).write_bytes(msgspec.json.encode(copy))
+        with (
+            self._run.context.heartbeat.computing(),
+            self._run.context.folder.journal.open("rb") as journal,
+            gzip.open(folder / saved_copy.JOURNAL, "wb", compresslevel=1) as packed,
+        ):
+            shutil.copyfileobj(journal, packed, _CHUNK_BYTES)
+        self._send(folder, self.place)
+        return copy
+
+    def _send(self, source: Path, place: str) -> None:
+        self._run.upload_of(source, place).send(self._run.context)
+
+
+class Saver:
+    """Decides when a copy is uploaded, makes it count, and deletes those before it.
+
+    A failure here holds up nothing else while the run trains. The job's thread calls the methods.
+    """
+
+    def __init__(self, run: RemoteRun, holder: Holder, saving: Callable[[], Saving | None]) -> None:
+        self._run, self._holder, self._saving = run, holder, saving
+        self._copy: SavedCopy | None = None
+        self._copy_place: str | None = None
+        self._attempt: _Attempt | None = None
+        self._cancelled: list[_Attempt] = []
+        self._removal: Future[None] | None = None
+        self._opened = time.monotonic()
+        self._began: float | None = None
+        self._failures = 0
+        self._retry_at = self._last_seconds = 0.0
+        self._may_have_files = self._told_of_removal = False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a file is on its way now."""
+        return any(not each.work.done() for each in self._attempts())
+
+    @property
+    def pause(self) -> float:
+        """The seconds until `while_training` has something to do."""
+        return (
+            _LOOK_SECONDS if self._attempt else max(self._due() - time.monotonic(), _LOOK_SECONDS)
+        )
+
+    def while_training(self) -> None:
+        """Go on with the copy that is on its way, or start one if it is time."""
+        with self._despite_failures():
+            self._collect()
+            if self._attempt is None and time.monotonic() >= self._due():
+                self._start()
+
+    def hasten(self) -> None:
+        """The run has been cut short: its newest state goes now, and no older one holds it up."""
+        if time.monotonic() >= self._retry_at:
+            with self._despite_failures():
+                self.save_newest(0)
+
+    def save_newest(self, seconds: float) -> bool:
+        """Wait a little, and return whether MLflow has the newest state, if one is wanted."""
+        if self._is_wanted():
+            self._start()
+        if self._attempt:
+            wait([self._attempt.work], seconds)
+            self._collect()
+            return False
+        return True
+
+    def cancel(self) -> None:
+        """Give up the copy that is on its way. A file is not called back."""
+        if attempt := self._attempt:
+            attempt.is_cancelled, self._attempt = True, None
+            self._cancelled.append(attempt)
+
+    def close(self) -> None:
+        """The same, and return once no file is on its way."""
+        self.cancel()
+        wait([each.work for each in self._cancelled])
+        if self._removal:
+            wait([self._removal])
+        shutil.rmtree(self._run.context.folder.saving, ignore_errors=True)
+
+    def tidy(self, *, keep_copy: bool) -> None:
+        """After the ending: delete from the store all copies, or all but the newest."""
+        self.close()
+        if self._may_have_files or self._holder.saved or self._holder.number > 1:
+            self._read_copy()
+            self._remove(self._places_in_use() if keep_copy else set())
+
+    def _attempts(self) -> list[_Attempt]:
+        self._cancelled = [each for each in self._cancelled if not each.work.done()]
+        return [*self._cancelled, *filter(None, [self._attempt])]
+
+    def _is_wanted(self) -> bool:
+        return is_wanted(self._saving(), self._run.artifact_uri, self._run.context.folder)
+
+    def _due(self) -> float:
+        """When the next copy starts: early enough for it to count once the interval is over."""
+        saving = self._saving()
+        if saving is None or saving.every is None or not self._is_wanted():
+            return math.inf
+        if self._began is None:
+            return max(self._retry_at, self._opened + min(saving.every / 2, _FIRST_SECONDS))
+        lead = min(2 * self._last_seconds + _LOOK_SECONDS, saving.every / 2)
+        return max(self._retry_at, self._began + saving.every - lead)
+
+    def _start(self) -> None:
+        """Start on the checkpoints as they are now, unless those are saved or on their way."""
+        self._read_copy()
+        try:
+            checksums = {each: each.checksums() for each in self._newest()}
+        except (FileNotFoundError, IndexError):  # The trainer has just replaced one.
+            return
+        stored = self._copy.checkpoints if self._copy else []
+        latest = self._attempt.checkpoints.values() if self._attempt else stored
+        if not checksums or list(checksums.values()) == [each.checksums for each in latest]:
+            return
+        if self._copy and self._copy.state and all(each.kind != "state" for each in checksums):
+            return  # The folder has lost its state.
+        self.cancel()
+        if self._removal:  # It must not delete a place that is being used again.
+            wait([self._removal])
+        taken, checkpoints = self._places_in_use(), {}
+        for each, sums in checksums.items():
+            same = (old.place for old in stored if old.checksums == sums and None not in sums)
+            place = next(same, None) or self._free_place(each.kind, taken)
+            checkpoints[each] = SavedCheckpoint(each.kind, each.serial, place, sums)
+        place = self._free_place("journal", taken)
+        self._attempt = _Attempt(self._run, checkpoints, [each.place for each in stored], place)
+        self._began, self._may_have_files = time.monotonic(), True
+
+    def _newest(self) -> list[Checkpoint]:
+        """The newest state and the weights that belong with it, and the best ones as of now."""
+        whole = whole_checkpoints(self._run.context.folder.path)
+        state = next((each for each in whole if each.kind == "state"), None)
+        wanted = {state, *ranked(whole), *ranked(whole, state)}
+        return [each for each in whole if each in wanted]
+
+    def _free_place(self, role: str, taken: set[str]) -> str:
+        """Places are used again, so a store that cannot delete does not fill up."""
+        prefix = f"{names.SAVED_COPIES}/{self._holder.number}-{role}"
+        place = next(p for n in itertools.count() if (p := f"{prefix}-{n}") not in taken)
+        taken.add(place)
+        return place
+
+    def _places_in_use(self) -> set[str]:
+        places = {place for each in self._attempts() for place in each.places}
+        if self._copy and self._copy_place:
+            places |= {self._copy_place, *(each.place for each in self._copy.checkpoints)}
+        return places
+
+    def _read_copy(self) -> None:
+        """Learn of a copy that an earlier shipper has made."""
+        if (place := self._holder.saved) != self._copy_place:
+            try:
+                self._copy = read_saved_copy(self._run.client, self._run.run_id, place)
+            except DamagedFileError:
+                self._copy = None
+            self._copy_place = place
+
+    def _collect(self) -> None:
+        """Make a copy count once all of it has arrived."""
+        if (attempt := self._attempt) is None or not attempt.work.done():
+            return
+        if attempt.work.exception() or attempt.work.result() is None:
+            self._attempt = self._began = None
+            attempt.work.result()
+            return
+        self._holder.publish(attempt.place)
+        self._attempt, self._copy, self._copy_place = None, attempt.work.result(), attempt.place
+        self._failures, self._last_seconds = 0, time.monotonic() - (self._began or 0)
+        self._run.context.log.info(
+            f"MLflow has a copy of {[c.path.name for c in attempt.checkpoints]}."
+        )
+        self._removal = in_background(partial(self._remove, self._places_in_use()))
+
+    @contextmanager
+    def _despite_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except SupersededError:
+            raise
+        except Exception as error:
+            self._after_failure(error)
+
+    def _after_failure(self, error: Exception) -> None:
+        context = self._run.context
+        self._failures += 1
+        self._retry_at = time.monotonic() + min(
+            _RETRY_SECONDS * 2 ** min(self._failures - 1, 5), 60
+        )
+        blocked, problem = failures.diagnose(error, context.uri)
+        context.log.error(f"A copy of the checkpoints has not been uploaded. {problem}")
+        if self._failures == (1 if blocked else 4):
+            context.notify(
+                f"The checkpoints are not reaching MLflow. {problem} Training goes on, and so do "
+                "the attempts; until one succeeds, the newest are only on this machine."
+            )
+
+    def _remove(self, kept: set[str]) -> None:
+        """Delete what this or an earlier holder has uploaded, and is not `kept`."""
+        run = self._run
+        try:
+            if (remove := artifact_remover(run.artifact_uri, run.context.uri)) is None:
+                return
+            found = [
+                each.path for each in run.client.list_artifacts(run.run_id, names.SAVED_COPIES)
+            ]
+            if found and not kept:
+                remove(names.SAVED_COPIES)
+                return
+            for place in set(found) - kept:
+                number = posixpath.basename(place).partition("-")[0]
+                if number.isdigit() and int(number) <= self._holder.number:
+                    remove(place)
+        except Exception as error:  # Nothing is lost by it, so it must not hold up the run.
+            if not self._told_of_removal:
+                self._told_of_removal = True
+                run.context.notify(
+                    f"Older checkpoints could not be deleted from the run's {names.SAVED_COPIES}/ "
+                    f"({failures.brief(error, run.context.uri)}), and may stay there."
+                )

@@ -105,6 +105,7 @@ def test_a_finished_key_keeps_its_weights_while_another_process_delivers_it(
     directory, server, remote, name
 ):
     options = {"experiment": name, "resume": "key", "offline": True, "directory": directory}
+    options["stop"] = ts.Threshold(0.5)  # A run that reaches its limit keeps its last state.
     first = play([0.9, 0.5], **options)
     with ts.track(first.model, progress=False, **options) as again:
         ts.sync(directory, tracking_uri=server)

@@ -1,7 +1,7 @@
 import pytest
 
 from trackstop import TrackstopError
-from trackstop.reports.replay.from_csv import read_csv
+from trackstop.reports.replay.from_files import read_files
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def read(tmp_path):
     def read(content, **options):
         file = tmp_path / "metrics.csv"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_csv([file], **options).curves[0].values
+        return read_files([file], **options).curves[0].values
 
     return read
 
@@ -26,6 +26,9 @@ SPELLINGS = {
     "repeated header": "epoch,val_loss\n0,1.5\nepoch,val_loss\n1,0.25\nsaved on Monday\n",
     "two checks an epoch": "epoch,val_loss\n0,1.5\n0,0.25\n",
     "grouped steps": "step;val_loss\n500;1,5\n1.000;0,25\n",
+    "new header": "epoch,loss,val_loss\n0,9,1.5\nepoch,val_loss,lr,loss\n1,0.25,9,9\n",
+    "new header, no counter": "loss,val_loss\n9,1.5\nval_loss,lr,loss\n0.25,9,9\n",
+    "steps within epochs": "epoch,step,val_loss\n0,9,1.5\n1,4,0.25\n",
     "exact name first": "Val_Loss,val_loss\n9,1.5\n9,0.25\n",
 }
 
@@ -61,7 +64,7 @@ def test_another_encoding_is_named_not_guessed(read):
         ("epoch;val_loss\n0;0.5\n1;0.4\n2;0,3\n", "line 4: '0,3' is not a number"),
         ("epoch,val_loss\n0,0.5\n1,tensor(0.4)\n", r"line 3: 'tensor\(0.4\)' is not a number"),
         ("epoch,val_loss\n0,0,5\n", "line 2 has more cells than the header"),
-        ("epoch,val_loss\n0,3\n1,2\n0,3\n", "line 4: epoch goes back from 1 to 0"),
+        ("epoch,val_loss\n2,1\n1,2\n2,3\n0,4\n1,5\n0,6\n", "several runs seem to be mixed"),
         ("epoch,val_loss\n0,3\n1,2\nAverage,2.5\n", "line 4 has 'Average' as its epoch"),
         ("val_loss,val_loss\n1,2\n", "2 columns are called 'val_loss'"),
         ("Title\nepoch;acc\n0;0,5\n", r"--monitor to one of \['epoch', 'acc'\]"),

@@ -11,7 +11,7 @@ from trackstop.cli.retries import few_retries
 
 
 @click.command()
-@click.argument("sources", nargs=-1, metavar="[EXPERIMENT | RUN_ID | FILE.csv...]")
+@click.argument("sources", nargs=-1, metavar="[EXPERIMENT | RUN_ID | FILE...]")
 @click.option("--monitor", metavar="NAME", help="The metric. Default: the runs', else val_loss.")
 @click.option("--mode", type=click.Choice(["min", "max"]), help="Which direction is better.")
 @click.option("--dataset", metavar="LABEL", help="Only runs with this label; '' for none.")
@@ -24,6 +24,7 @@ from trackstop.cli.retries import few_retries
 )
 @options.plot("Plot checks spent against value missed.", "replay.png")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A CSV's decimal mark, if unclear.")
+@click.option("--run-columns", metavar="PATTERN", help="A CSV's columns that each hold one run.")
 @click.option("--encoding", default="utf-8-sig", help="A CSV's encoding. Default: UTF-8.")
 @options.as_json
 @options.tracking_uri
@@ -36,13 +37,14 @@ def replay(
     tolerance: float,
     plot: Path | None,
     decimal: str | None,
+    run_columns: str | None,
     encoding: str,
     as_json: bool,
     tracking_uri: str | None,
 ) -> None:
     """Show what stop rules would have spent and missed on recorded runs, and recommend one.
 
-    The default is the latest experiment. Each CSV file is one run.
+    The default is the latest experiment. A FILE is a CSV, or a Trainer's trainer_state.json.
     """
     import orjson
 
@@ -50,10 +52,17 @@ def replay(
     from trackstop.reports.replay.report import show
 
     files = [Path(source) for source in sources]
-    if len(files) > 1 or any(map(_is_table, sources)):
-        from trackstop.reports.replay.from_csv import read_csv
+    if len(files) > 1 or any(map(_is_file, sources)):
+        from trackstop.reports.replay.from_files import read_files
 
-        recording = read_csv(files, monitor=monitor, mode=mode, decimal=decimal, encoding=encoding)
+        recording = read_files(
+            files,
+            monitor=monitor,
+            mode=mode,
+            decimal=decimal,
+            run_columns=run_columns,
+            encoding=encoding,
+        )
     else:
         from trackstop.reports.replay.from_mlflow import read_mlflow
 
@@ -73,6 +82,6 @@ def replay(
         click.echo(f"The plot is in {plot}.", err=True)
 
 
-def _is_table(source: str) -> bool:
+def _is_file(source: str) -> bool:
     """A folder may well share its name with an experiment, so only a file counts."""
-    return source.lower().endswith((".csv", ".tsv")) or os.path.isfile(source)
+    return source.lower().endswith((".csv", ".tsv", ".json")) or os.path.isfile(source)

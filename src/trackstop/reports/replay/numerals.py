@@ -39,6 +39,11 @@ def read_numbers(cells: Mapping[int, str], decimal: str | None, usual: str | Non
     return fitting.get(usual or ".") or next(iter(fitting.values()))
 
 
+def is_number(cell: str) -> bool:
+    """Whether it is one with either decimal mark."""
+    return any(number(cell, mark) is not None for mark in ".,")
+
+
 def number(cell: str, mark: str) -> float | None:
     """The number in `cell` if `mark` is the decimal mark, else None.
 

@@ -79,7 +79,7 @@ def _cheapest(verdicts: Iterable[Verdict]) -> Verdict | None:
 
 
 def _notes(recording: Recording, verdicts: list[Verdict], left_out: int) -> list[str]:
-    runs, notes = len(recording.curves), []
+    runs, notes = len(recording.curves), list(recording.notes)
     if any(verdict.unjudged for verdict in verdicts):
         incomplete = [curve for curve in recording.curves if not curve.complete]
         who = "The run" if runs == 1 else f"{len(incomplete)} of the {runs} runs"

@@ -31,11 +31,12 @@ class Curve:
 
 @dataclass(frozen=True)
 class Recording:
-    """Comparable curves of one metric, the earliest run first."""
+    """Comparable curves of one metric, the earliest run first, and notes on their reading."""
 
     monitor: str
     mode: Mode
     curves: Sequence[Curve]
+    notes: Sequence[str] = ()
 
     def steps_until(self, checks: Sequence[int]) -> int | None:
         """The steps that all runs train for so many checks each; None unless all count steps."""

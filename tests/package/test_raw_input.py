@@ -207,6 +207,21 @@ def test_a_model_of_graphs_is_held_to_validations_own_batch(folder):
         run.package(weights_of(net), folder)
 
 
+def test_a_sparse_adjacency_matrix_and_one_item_at_a_time_are_served(folder):
+    class Smoother(nn.Linear):
+        def forward(self, x, adjacency):
+            return torch.sparse.mm(adjacency, super().forward(x)).sum(0, keepdim=True)
+
+    def chain(text):
+        x = torch.tensor([[ord(letter) / 100] for letter in text])
+        return x, torch.ones(len(text), len(text)).tril().to_sparse()
+
+    net = Smoother(1, 2)
+    pack(net, folder, *chain("CCON"), register=Register("model", "CO", preprocess=chain))
+    expected = [net(*chain(text))[0].tolist() for text in ("N", "CCC")]
+    np.testing.assert_allclose(post(as_pyfunc(folder), {"inputs": ["N", "CCC"]}), expected, 1e-6)
+
+
 class Words(torch.utils.data.Dataset):
     def __init__(self):
         self.sentences = [["confidential", "memo"], ["memo"], ["a", "memo", "a"]]

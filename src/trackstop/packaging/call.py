@@ -292,9 +292,10 @@ class _ArgumentReader:
     def _input(self, kind: str, name: str, tensor: torch.Tensor) -> Template:
         while name in self.tensors:
             name += "_"
-        is_dense = tensor.layout == torch.strided
-        layout = torch.contiguous_format if is_dense else torch.preserve_format
-        self.tensors[name] = tensor.clone(memory_format=layout)
+        if tensor.layout == torch.strided:
+            self.tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        else:
+            self.tensors[name] = tensor.clone()
         return {kind: name}
 
 

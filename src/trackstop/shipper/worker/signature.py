@@ -104,10 +104,17 @@ def _described(form: Form) -> Schema:
     if form["type"] == "dict" and columns:
         if all(each["type"] == "array" for each in columns.values()):
             return Schema([_array(each, name) for name, each in columns.items()])
-        columns = {name: each.get("item", each) for name, each in columns.items()}
+        columns = {name: _row(each) for name, each in columns.items()}
     if columns:
         return Schema([ColSpec(_type(each), name) for name, each in columns.items()])
     return Schema([ColSpec(_type(row))])
+
+
+def _row(column: Form) -> Form:
+    if column["type"] == "array":
+        return {**column, "shape": column["shape"][1:]}
+    item: Form = column.get("item", column)
+    return item
 
 
 def _array(form: Form, name: str | None) -> TensorSpec:

@@ -10,11 +10,15 @@ import posixpath
 import re
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
+from trackstop.checkpoints import in_model
 from trackstop.checkpoints.files import Checkpoint, frozen_file
 from trackstop.checkpoints.integrity import DamagedFileError, is_sound
 from trackstop.checkpoints.saved_copy import read_saved_copy
@@ -59,7 +63,10 @@ def download_from_run(
 ) -> Checkpoint:
     """Download a run's weights as the checkpoint `target`, and their frozen files beside it."""
     place = _place_while_training(client, run_id, which) or place_of(which)
-    if not download_checkpoint(client, run_id, place, target):
+    is_found = download_checkpoint(client, run_id, place, target)
+    if not is_found and place == place_of("best"):
+        is_found = _download_from_model(client, run_id, target)
+    if not is_found:
         raise TrackstopError(
             f"In MLflow, the run {run_id} has {absence(which)} It may not have uploaded them yet "
             "(run `trackstop sync` if it has ended), or may not be trackstop's. A run without a "
@@ -94,12 +101,36 @@ def download_checkpoint(client: MlflowClient, run_id: str, place: str, target: C
     return bool(target.files())
 
 
+def _download_from_model(client: MlflowClient, run_id: str, target: Checkpoint) -> bool:
+    """Download best weights that only the run's model holds; return False if there are none."""
+    uri = client.get_run(run_id).data.tags.get(names.WEIGHTS)
+    if uri is None:
+        return False
+
+    def download(uri: str, file: Path) -> None:
+        store = client.tracking_uri
+        _download(
+            uri, lambda draft: download_artifacts(uri, dst_path=draft, tracking_uri=store), file
+        )
+
+    download(uri, target.file())
+    for name in target.frozen_names():
+        if not (file := frozen_file(target.path.parent, name)).exists():
+            download(f"{posixpath.dirname(uri)}/{name}/{file.name}", file)
+    return True
+
+
 def _download_file(client: MlflowClient, run_id: str, path: str, target: Path) -> None:
+    _download(f"runs:/{run_id}/{path}", partial(client.download_artifacts, run_id, path), target)
+
+
+def _download(name: str, into: Callable[[str], str], target: Path) -> None:
+    """`into` downloads the file `name` into a folder, and returns its path there."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent.parent) as draft:
-        file = Path(client.download_artifacts(run_id, path, draft))
+        file = Path(into(draft))
         if not is_sound(file):
-            raise DamagedFileError(f"runs:/{run_id}/{path}")
+            raise DamagedFileError(name)
         file.replace(target)
 
 
@@ -112,6 +143,8 @@ def _resolve(client: MlflowClient, source: str) -> tuple[str, dict[str, str]]:
     if slash and number == "latest":
         latest = client.get_registered_model(name).latest_versions or []
         number = str(max((int(each.version) for each in latest), default=1))
+    if number.startswith(f"{in_model.FOLDER}/"):  # It is a result's `checkpoint`.
+        path, slash = name, ""
     if slash:
         version = client.get_model_version(name, number)
     elif "@" in path:

@@ -122,7 +122,7 @@ class Checkpoint:
 
     def checksums(self) -> list[str | None]:
         """Those inside its files. Files of an earlier release have none."""
-        return [_metadata(file).get(CHECKSUM_KEY) for file in self.files()]
+        return list(map(inner_checksum, self.files()))
 
     def damaged_file(self) -> Path | None:
         """In a run's folder: the first of the files that it needs which fails its checksum."""
@@ -228,6 +228,11 @@ def read_header(file: Path) -> Header:
         raise DamagedFileError(file, "its header cannot be read") from None
     require_format(header["format"], file)
     return header
+
+
+def inner_checksum(file: Path) -> str | None:
+    """The checksum that a safetensors file holds, if trackstop wrote one into it."""
+    return _metadata(file).get(CHECKSUM_KEY)
 
 
 def _metadata(file: Path) -> dict[str, str]:

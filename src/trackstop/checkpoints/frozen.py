@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trackstop.checkpoints import statefile
+from trackstop.checkpoints import hub, statefile
 from trackstop.checkpoints.files import FrozenLinks, frozen_file, list_frozen, read_header
 from trackstop.checkpoints.frozen_value import FrozenValue
 from trackstop.checkpoints.integrity import is_sound
@@ -70,7 +70,7 @@ class FrozenWeights:
     """Keeps the parameters of `model` that need no gradient in files of their own in `folder`."""
 
     def __init__(self, model: nn.Module, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._revisions = folder, hub.cached_revisions(unwrap(model))
         named = unwrap(model).named_parameters(remove_duplicate=False)
         self._parameters = {plain_key(name): each for name, each in named}
         self._stored: dict[str, _Stored] = {}
@@ -150,7 +150,9 @@ class FrozenWeights:
             if not (file := frozen_file(self._folder, name)).exists():
                 held = {key: each for key, each in part.stored.items() if each.name == name}
                 values = {key: each.live for key, each in held.items()}
-                if not _write(file, values, {key: each.digest for key, each in held.items()}):
+                if not _write(
+                    file, values, {key: each.digest for key, each in held.items()}, self._revisions
+                ):
                     raise TrackstopError(f"{file} has gone, and its weights have changed since")
 
     def weights(self, links: FrozenLinks, live: Mapping[str, Any]) -> dict[str, Any]:
@@ -224,7 +226,9 @@ class FrozenWeights:
             group = {key: values[key] for key in keys}
             with suppress(OSError, RuntimeError):  # The checkpoint's own write reports a full disk.
                 file = frozen_file(self._folder, name)
-                if not self._closed and _write(file, group, {key: digests[key] for key in keys}):
+                if not self._closed and _write(
+                    file, group, {key: digests[key] for key in keys}, self._revisions
+                ):
                     names |= dict.fromkeys(keys, name)
         for key, name in names.items():
             self._stored[key] = _Stored(name, digests[key], values[key])
@@ -266,10 +270,19 @@ def _in_files(values: Mapping[str, FrozenValue]) -> Iterator[list[str]]:
 
 
 @torch.no_grad()
-def _write(file: Path, values: Mapping[str, FrozenValue], digests: Mapping[str, str]) -> bool:
-    """Write live weights. Return False, and leave no file, unless they have these `digests`."""
+def _write(
+    file: Path,
+    values: Mapping[str, FrozenValue],
+    digests: Mapping[str, str],
+    revisions: list[hub.Revision],
+) -> bool:
+    """Write live weights, or where one of `revisions` has them, only that.
+
+    Return False, and leave no file, unless they have these `digests`.
+    """
     tensors: statefile.Tensors = {}
-    tree = statefile.pack({key: each.value for key, each in values.items()}, tensors)
+    weights = {key: each.value for key, each in values.items()}
+    tree = statefile.pack(hub.referring_to_hub(weights, revisions), tensors)
     statefile.write(file, tree, statefile.on_host(tensors), digests)
     if is_sound(file) and all(each.digest() == digests[key] for key, each in values.items()):
         return True

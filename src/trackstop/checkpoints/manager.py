@@ -159,6 +159,12 @@ class CheckpointManager:
             return frozen | dict(statefile.read_into(file, weights_of(self._model)))
         return frozen | dict(statefile.read(file))
 
+    def best_file(self) -> Path | None:
+        """Wait until the best weights are written, and return their file if they have just one."""
+        self._writer.flush()
+        checkpoint = None if self.write_error else newest(self._folder, "best")
+        return checkpoint.file() if checkpoint and checkpoint.file().exists() else None
+
     def stored_best(self) -> Best | None:
         """The check whose weights an earlier process left on disk."""
 

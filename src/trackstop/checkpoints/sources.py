@@ -35,6 +35,8 @@ def locate(source: Source, tracking_uri: Store, which: Which = "best") -> tuple[
         tracking_uri = tracking_uri or with_credentials(source.tracking_uri)
         # The file of a run that was pending is gone once the run has been delivered.
         here = Path(checkpoint).exists()
+        if which not in ("best", "last") and Checkpoint.of_file(Path(checkpoint)) is None:
+            here = False  # The file lies in the run's model, and the others do not.
         source = checkpoint if here else source.run_id or _delivered_run(checkpoint)
     ok = isinstance(source, str | os.PathLike)
     require(ok, "source", source, "run.result, a run id, a models:/ URI or a checkpoint's path")

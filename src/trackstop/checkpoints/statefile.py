@@ -5,7 +5,7 @@ import ctypes
 import json
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 import xxhash
 
 from trackstop.checkpoints.files import Details, FrozenLinks, Header, find_frozen, read_header
+from trackstop.checkpoints.hub import HubTensor
 from trackstop.checkpoints.integrity import (
     CHECKSUM_KEY,
     METADATA_KEY,
@@ -73,6 +74,8 @@ def pack(value: object, tensors: Tensors, path: str = "") -> object:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         name = pack(torch.from_numpy(np.array(value)), tensors, path)
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}
+    if isinstance(value, HubTensor):
+        return {"hub": list(astuple(value))}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype | torch.device):
@@ -115,6 +118,8 @@ def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             return coo.to_sparse(layout=getattr(torch, layout))
         case "shard":
             return Shard(*content)
+        case "hub":
+            return HubTensor(*content).read()
         case "bytes":
             return base64.b64decode(content)
         case "dtype":

@@ -1,7 +1,7 @@
 """The steps from a model and its weights to a verified package."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,7 @@ def package_model(
     inputs: Call | CallOutline | None = None,
     witness: Witness | None = None,
     holds_weights: bool = False,
+    checkpoint: Callable[[], Path | None] = lambda: None,
 ) -> Package:
     """Write `model` with `weights` into the new `folder`, and verify it by reloading.
 
@@ -83,6 +84,7 @@ def package_model(
             `register.example`.
         witness: What the model with these weights must reproduce.
         holds_weights: Whether `model` itself has them, and can be asked on its own device.
+        checkpoint: Gives the file that holds `weights`, to a format that can share it.
 
     Raises:
         TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
@@ -99,7 +101,9 @@ def package_model(
                 from trackstop.packaging.huggingface.package import write_and_verify
 
                 try:
-                    served = write_and_verify(model, weights, register, folder, witness)
+                    served = write_and_verify(
+                        model, weights, register, folder, witness, checkpoint()
+                    )
                     return Package("transformers", served_call=served)
                 except FormatError as error:
                     limits, register = (

@@ -193,11 +193,11 @@ class BestModel:
             self._state.undo_changes_before_check()
         try:
             try:
-                return registration.package(weights, target)
+                return registration.package(weights, target, self._checkpoints.best_file)
             except WitnessError:
                 if not self._state.restore_as_validated():
                     raise
-                return registration.package(weights, target)
+                return registration.package(weights, target, self._checkpoints.best_file)
         except TrackstopError:
             unregistered.remember(self._options.model, best, weights, registration.evidence())
             raise

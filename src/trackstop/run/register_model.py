@@ -97,7 +97,15 @@ def _package(model: nn.Module, stored: StoredBest, register: Register, folder: P
             "These weights do not say how their model was called: pass "
             "ts.Register(name, example=batch) with inputs that forward accepts."
         )
-    package = package_model(model, weights, register, folder, inputs=inputs, witness=witness)
+    package = package_model(
+        model,
+        weights,
+        register,
+        folder,
+        inputs=inputs,
+        witness=witness,
+        checkpoint=lambda: stored.files[0] if len(stored.files) == 1 else None,
+    )
     if witness or not not_stored:
         return package
     doubt = (

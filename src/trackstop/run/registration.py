@@ -121,13 +121,22 @@ class Registration:
         """What this process knows of the best check, for a later attempt to register it."""
         return self._inputs(self._best), self._witness
 
-    def package(self, weights: Mapping[str, Any], folder: Path) -> Package:
+    def package(
+        self,
+        weights: Mapping[str, Any],
+        folder: Path,
+        checkpoint: Callable[[], Path | None] = lambda: None,
+    ) -> Package:
         """Write the restored model with `weights` into the new `folder`, and verify it.
+
+        `checkpoint` gives the file that holds them.
 
         Raises:
             TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
         """
-        return self._package(weights, folder, self._best, self._witness, is_restored=True)
+        return self._package(
+            weights, folder, self._best, self._witness, is_restored=True, checkpoint=checkpoint
+        )
 
     def _require_fit(self) -> None:
         """Try raw input on the model now, unless a call would disturb it."""
@@ -157,6 +166,7 @@ class Registration:
         witness: Witness | None,
         *,
         is_restored: bool = False,
+        checkpoint: Callable[[], Path | None] = lambda: None,
     ) -> Package:
         return package_model(
             self._model,
@@ -166,6 +176,7 @@ class Registration:
             inputs=self._inputs(recorded),
             witness=witness,
             holds_weights=is_restored and self._can_call,
+            checkpoint=checkpoint,
         )
 
     def _inputs(self, recorded: Recorded | None) -> Call | CallOutline | None:

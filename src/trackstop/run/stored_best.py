@@ -76,6 +76,8 @@ def fetch(source: str, tracking_uri: Store, scratch: Path, timeout: float) -> St
         folder = RunFolder(path.parent.parent)
         if match := _AMONG_ARTIFACTS.search(path.as_posix()):
             source = match[1]
+        elif run_id := _run_of_model(path.parent.parent):
+            source = run_id
         elif folder.start():
             source, tracking_uri = _delivered(folder, tracking_uri, timeout)
         else:
@@ -113,6 +115,14 @@ def with_later_version(result: Result, uri: str) -> Result:
     version = int(tags[names.MODEL_VERSION])
     model_uri = f"models:/{tags[names.MODEL_NAME]}/{version}"
     return replace(result, version=version, model_uri=model_uri, note=None)
+
+
+def _run_of_model(folder: Path) -> str | None:
+    """The run of the logged model in `folder`, if it is one."""
+    if not (folder / "MLmodel").is_file():
+        return None
+    found = re.search(r"^run_id: '?(\w+)", (folder / "MLmodel").read_text("utf-8"), re.MULTILINE)
+    return found[1] if found else None
 
 
 def _delivered(folder: RunFolder, tracking_uri: Store, timeout: float) -> tuple[str, Store]:

@@ -14,7 +14,7 @@ from trackstop.model.shards import runs_on_all_ranks
 from trackstop.model.unwrap import plain_key
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.huggingface import fit, pretrained, tasks, verification, writing
-from trackstop.packaging.huggingface.weights import Locations, write_adapter, write_base
+from trackstop.packaging.huggingface.weights import Locations, link_base, write_adapter, write_base
 from trackstop.packaging.options import Register
 from trackstop.packaging.raw import forms, path, reading
 from trackstop.packaging.recording import make_witness
@@ -30,8 +30,11 @@ def write_and_verify(
     register: Register,
     folder: Path,
     witness: Witness | None,
+    checkpoint: Path | None,
 ) -> str:
     """Write the package into the empty `folder`, and return what it serves, in words.
+
+    The package shares the file `checkpoint`, which holds `weights`, wherever it can.
 
     Raises:
         FormatError: The format cannot hold this model, or the package fails verification.
@@ -47,7 +50,7 @@ def write_and_verify(
         if parts.adapter:
             write_adapter(parts, weights, folder)
     with _blaming("saving and loading its weights failed"):
-        manifest, reloaded = _store_base(parts, weights, register, folder, form)
+        manifest, reloaded = _store_base(parts, weights, register, folder, form, checkpoint)
     with _blaming("it fails on raw input"):
         items = verification.raw_items(parts, register, validated)
         if validated and parts.component == "image_processor":
@@ -74,6 +77,7 @@ def _store_base(
     register: Register,
     folder: Path,
     form: reading.Form,
+    checkpoint: Path | None,
 ) -> tuple[dict[str, Any], nn.Module]:
     """Refer to a hub revision that has these very weights, or else store them.
 
@@ -83,6 +87,8 @@ def _store_base(
 
     def bases() -> Iterator[hub.Revision | Locations]:
         yield from hub.cached_revisions(parts.module)
+        if checkpoint and (linked := link_base(parts, weights, folder, checkpoint)):
+            yield linked
         yield write_base(parts, weights, folder)
 
     for base in bases():

@@ -22,9 +22,7 @@ def require_like_validation(example: Call, validated: Call) -> None:
     """Raise if the example's floats were clearly prepared otherwise than those of validation."""
     for name, tensor in example.tensors.items():
         seen = validated.tensors.get(name)
-        if seen is None or not (tensor.is_floating_point() and seen.is_floating_point()):
-            continue
-        if tensor.ndim < 2 or tensor.ndim != seen.ndim or not (tensor.numel() and seen.numel()):
+        if seen is None or seen.ndim != tensor.ndim or not all(map(_has_rows, (tensor, seen))):
             continue
         rows, seen = (each.detach().cpu().float() for each in (tensor[:_MOST_ROWS], seen))
         if difference := _difference(rows.nan_to_num(0, 0, 0), seen.nan_to_num(0, 0, 0)):
@@ -49,6 +47,11 @@ def require_same_arguments(model: nn.Module, example: Call, validated: Call) -> 
                 f"Validation passed {name!r} to the model, whose outputs depend on it, but "
                 "preprocess does not return it. Return it too, in a tuple or dict of arguments."
             )
+
+
+def _has_rows(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided
+    return is_dense and tensor.is_floating_point() and tensor.ndim > 1 and tensor.numel() > 0
 
 
 def _difference(rows: torch.Tensor, seen: torch.Tensor) -> str | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mlflow.entities import Metric
 
+from trackstop.checkpoints import in_model
 from trackstop.checkpoints.which import Which, place_of
 from trackstop.controllers.combined import position_on_axis
 from trackstop.journal.receipt import Outcome
@@ -75,6 +76,7 @@ class Ending:
         self._weights, self._package = weights, package
         self._folder = run.context.folder
         self._artifacts = ""
+        self._in_model: str | None = None  # The place of best weights that only the model holds.
         self._may_describe = self._was_unregistered = False
         self._publication: Publication | None = None
         self.steps: deque[Callable[[], None]] = deque([self._read_run, self._queue_weights])
@@ -118,14 +120,35 @@ class Ending:
             self._uploads.add(upload)
 
     def _queue_weights(self) -> None:
-        for place, weights in self._weights.items():
+        self._in_model = self._place_in_model()
+        own = dict(self._weights)
+        if self._in_model:
+            del own[place_of("best")]
+        if all(weights.role == "frozen" for weights in own.values()):
+            return
+        for place, weights in own.items():
             if not (weights.role == "frozen" and self._run.has_frozen(weights.path)):
                 self._to_run(self._folder.path / weights.path, place, weights)
+
+    def _place_in_model(self) -> str | None:
+        """Where the package has the best weights, unless the run has some that must be replaced."""
+        best, root = self._weights.get(place_of("best")), self._folder.path
+        if not (best and self._package and self._publication):
+            return None
+        place = in_model.place_in(root / self._package.path, root / best.path / best.names[0])
+        stored = (
+            self._run.client.list_artifacts(self._run.run_id, place_of("best")) if place else []
+        )
+        return None if any(not each.is_dir for each in stored) else place
 
     def _address_of(self, which: Which) -> str | None:
         """The path or the URI of uploaded weights."""
         if (weights := self._weights.get(place_of(which))) is None:
             return None
+        if which == "best" and self._in_model and (model := self._publication):
+            if local := local_path(model.location):
+                return str(local / self._in_model)
+            return f"models:/{model.model_id}/{self._in_model}"
         artifact = f"{place_of(which)}/{weights.names[0]}"
         if local := local_path(self._artifacts):
             return str(local / artifact)
@@ -199,6 +222,8 @@ class Ending:
         tags, outcome, model = self._result_tags(), self.outcome, self._publication
         if model:
             tags[names.MODEL_ID] = model.model_id
+        if model and self._in_model:
+            tags[names.WEIGHTS] = f"{model.location}/{self._in_model}"
         if model and outcome.version:
             tags |= {names.MODEL_NAME: model.name, names.MODEL_VERSION: str(outcome.version)}
             if self._was_unregistered:  # `register_model` has mended that.

@@ -7,6 +7,7 @@ import click
 from trackstop.cli.clean import clean
 from trackstop.cli.compare import compare
 from trackstop.cli.demo import demo
+from trackstop.cli.doctor import doctor
 from trackstop.cli.history import history
 from trackstop.cli.promote import promote, rollback
 from trackstop.cli.replay import replay
@@ -35,6 +36,7 @@ def main() -> None:
 main.add_command(clean)
 main.add_command(compare)
 main.add_command(demo)
+main.add_command(doctor)
 main.add_command(history)
 main.add_command(promote)
 main.add_command(replay)

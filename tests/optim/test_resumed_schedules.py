@@ -48,12 +48,21 @@ FOR_EACH_GROUP = WITH_LENGTH | {
 }
 
 
-@pytest.mark.parametrize("option", ["state"])
+@pytest.mark.parametrize("option", ["state", "decay"])
 @pytest.mark.parametrize("kind", WITH_LENGTH)
 def test_a_resume_follows_the_longer_schedule(offline, kind, option):
     train = partial(rates, offline, WITH_LENGTH[kind], option=option)
     train(5, key="longer", crash_at=3)
     assert train(10, key="longer") == train(10)[3:]
+
+
+@pytest.mark.parametrize("option", ["state", "decay"])
+def test_a_finished_run_is_extended_only_with_a_longer_schedule(offline, option):
+    train = partial(rates, offline, option=option, key=ts.Resume("more", extend=True))
+    train(lrs.CosineAnnealingLR, 4)
+    with pytest.raises(ts.TrackstopError, match="with a length of 8"):
+        train(lambda optimizer, _: lrs.CosineAnnealingLR(optimizer, 4), 8)
+    assert train(lrs.CosineAnnealingLR, 8) == train(lrs.CosineAnnealingLR, 8, key=None)[4:]
 
 
 def test_a_schedule_that_is_already_over_is_refused(offline):

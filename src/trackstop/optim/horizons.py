@@ -19,8 +19,8 @@ from trackstop.compat.torch import inner_schedulers, sequential_milestones
 from trackstop.errors import TrackstopError
 from trackstop.optim import schedulers
 
-LENGTHS = ("T_max", "total_steps", "total_iters", "milestones")
-"""The settings of torch's schedulers that follow from the length of a training."""
+# The settings of torch's schedulers that follow from the length of a training.
+_LENGTHS = ("T_max", "total_steps", "total_iters", "milestones")
 
 
 class Horizon:
@@ -85,7 +85,7 @@ def horizons_of(objects: Iterable[object]) -> list[Horizon]:
 
 
 def _lengths(scheduler: LRScheduler) -> list[Any]:
-    lengths = [copy.copy(getattr(scheduler, name, None)) for name in LENGTHS]
+    lengths = [copy.copy(getattr(scheduler, name, None)) for name in _LENGTHS]
     if isinstance(scheduler, SequentialLR):
         lengths.append(copy.copy(sequential_milestones(scheduler)))
     return lengths + [each for inner in inner_schedulers(scheduler) for each in _lengths(inner)]

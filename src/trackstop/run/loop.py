@@ -218,6 +218,9 @@ class Loop(LoopState):
         if resumed:  # Once more, since the script has run its preparations on the restored state.
             with self.signals.deferred():
                 self._load_resume_state(provisional=False)
+                done = self.axis.next_step if unit == "steps" else position.next_epoch
+                for horizon in self._horizons:
+                    horizon.require_long_enough(done, position.resumed_limits[-1], limit)
                 self._stop_catching_up()
         if unit == "steps":
             self._enter_steps(limit)

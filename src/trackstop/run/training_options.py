@@ -17,8 +17,10 @@ from trackstop.controllers.decay import ExponentialDecay, LinearWarmup, PlateauD
 from trackstop.controllers.protocol import StopRule
 from trackstop.controllers.stopping import EarlyStopping, leaves
 from trackstop.errors import require
+from trackstop.model.shards import require_unflattened
 from trackstop.optim import schedulers
 from trackstop.optim.averaging import Average, Averager, require_average
+from trackstop.optim.optimizer_state import WholeOptimizer
 from trackstop.optim.optimizers import is_optimizer, with_groups
 from trackstop.optim.rates import Decay
 from trackstop.optim.regularizers import Regularization, Regularizer
@@ -92,7 +94,9 @@ class TrainingOptions:
         self.register = Register(register) if isinstance(register, str) else register
         require(isinstance(keep, Keep | None), "keep", keep, "ts.Keep(top, last)")
         self.keep = keep or Keep()
-        self.objects = TrainedObjects(model, self.optimizers, _named_extras(state))
+        require_unflattened(model)
+        whole = [WholeOptimizer(each) for each in as_list(optimizer)]
+        self.objects = TrainedObjects(model, whole, _named_extras(state))
         users = flatten("params", params)
         self.params = self._with_settings(users, regularizers, average)
         self.setting_params = {key: value for key, value in self.params.items() if key not in users}
@@ -209,6 +213,7 @@ def _named_extras(state: Extra | Sequence[Extra] | Mapping[str, Extra] | None) -
     else:
         listed: list[Extra] = as_list(state)
         extras = {str(number): extra for number, extra in enumerate(listed)}
+    extras |= {name: WholeOptimizer(each) for name, each in extras.items() if is_optimizer(each)}
     statefile.pack({"state": extra_state(extras)}, {})
     return extras
 

@@ -11,6 +11,7 @@ Changes = dict[str, tuple[str | None, str | None]]
 # Settings that only decide when training ends, so a resume may change them.
 _LIMIT = re.compile(
     r"^stop\b|^register\b|patience$"
+    r"|^decay(\.\d+)?\.(t_max|total_steps|total_iters|milestones)$"
     r"|(^|\.)((n|num|max|total)_?)?(train_)?epochs?$|(^|\.)(max_steps|time_limit)$"
 )
 _STEP_LIMIT = re.compile(

@@ -28,7 +28,8 @@ from trackstop.store.uris import local_path, redact, resolve_uri, sqlite_file, s
 
 STEPS = ("reach", "write", "upload", "register")
 
-_IMPATIENCE = {
+_SETTINGS = {  # Quick and quiet.
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "8",
     "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT": "8",
@@ -87,7 +88,7 @@ def examine(tracking_uri: str | None = None, experiment: str | None = None) -> E
     versions |= {"mlflow": _installed("mlflow") or _installed("mlflow-skinny"), "server": None}
     result = Examination(redact(uri), versions)
     with ExitStack() as undo:
-        for variable, value in _IMPATIENCE.items():
+        for variable, value in _SETTINGS.items():
             undo.enter_context(default_setting(variable, value))
         trial = _Trial(uri, experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"), undo)
         reached = _attempt("reach", trial.reach, uri)

@@ -217,3 +217,29 @@ def test_a_checkpoint_of_ones_own_carries_the_average(offline):
         step(model, optimizer, 18)
         assert_same(average_in(run, model), whole.validated[4])
         raise CrashError
+
+
+def test_the_top_checkpoints_are_averages_and_the_last_is_what_was_trained(offline):
+    def freeze_at_two(seen, epoch, moment):
+        seen.model[0].requires_grad_(epoch < 2)
+
+    seen = train(at=freeze_at_two, keep=ts.Keep(top=5, last=True), **offline)
+    stored = [ts.load_weights(small_model(), seen.run.result, which=n) for n in range(1, 6)]
+    by_loss = sorted(seen.validated.values(), key=loss_with)
+    for model, validated in zip(stored, by_loss, strict=True):
+        assert_same(model, validated)
+    assert_same(ts.load_weights(small_model(), seen.run.result, which="last"), seen.trained[4])
+
+
+def loss_with(weights):
+    model = small_model()
+    model.load_state_dict(weights)
+    return evaluate(model)
+
+
+def test_a_finished_run_is_extended_bit_for_bit(offline):
+    train(epochs=3, resume="key", **offline)
+    extended, whole = train(resume=ts.Resume("key", extend=True), **offline), train(**offline)
+    assert list(extended.trained) == [3, 4]
+    assert_same(extended.trained[4], whole.trained[4])
+    assert_same(extended.validated[4], whole.validated[4])

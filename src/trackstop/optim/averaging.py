@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from trackstop.errors import TrackstopError, require, require_number
 from trackstop.model.modes import in_mode
-from trackstop.model.shards import is_flattened, reshard
+from trackstop.model.shards import reshard
 from trackstop.optim.average_loads import LoadWatch
 from trackstop.optim.average_tensors import AveragedTensors, averageable
 from trackstop.optim.average_window import Window
@@ -81,7 +81,7 @@ class Averager:
         optimizers: Sequence[Optimizer],
         sparse_weights: Sequence[Tensor] = (),
     ) -> None:
-        _require_averageable(model, optimizers)
+        _require_averageable(optimizers)
         self.is_in_model = False
         self._model, self._optimizers = model, list(dict.fromkeys(optimizers))
         self._window = Window(settings.decay, len(self._optimizers), bool(sparse_weights))
@@ -218,7 +218,7 @@ def _can_hold_values(device: str | torch.device) -> bool:
         return False
 
 
-def _require_averageable(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+def _require_averageable(optimizers: Sequence[Optimizer]) -> None:
     if not optimizers:
         raise ValueError("average= needs the optimizer: call ts.track(model, optimizer, ...).")
     for optimizer in (layer for each in optimizers for layer in layers(each)):
@@ -228,8 +228,3 @@ def _require_averageable(model: nn.Module, optimizers: Sequence[Optimizer]) -> N
                 "so average= would spoil its training. Leave average= out, and call "
                 "optimizer.eval() before validating."
             )
-    if is_flattened(model):
-        raise ValueError(
-            "average= cannot swap the weights that FullyShardedDataParallel has flattened: shard "
-            "the model with torch.distributed.fsdp.fully_shard."
-        )

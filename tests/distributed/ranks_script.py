@@ -4,8 +4,9 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -111,6 +112,13 @@ if scenario == "together":
             train(f"{kind}-resumed", sharded=sharded, at=crash, resume="key")
         train(f"{kind}-resumed", sharded=sharded, resume="key")
         train(f"{kind}-again", sharded=sharded, resume="key", experiment=f"{name}-{kind}-resumed")
+    if sys.platform == "linux":
+        store_uri = f"sqlite:///{Path('mlflow.db').absolute()}"
+        for machines, at in (("first", crash), ("second", lambda epoch: None)):
+            # This path leads each rank to a folder of its own, as on machines that share no disk.
+            apart = {"directory": "/proc/self/cwd/runs", "tracking_uri": store_uri}
+            with chdir(tempfile.mkdtemp(machines, dir=folder)), suppress(Crash):
+                train("apart", at=at, resume="key", upload_every=300, **apart)
     try:
         with ts.track(build(), offline=True, progress=False) as lopsided:
             for _ in lopsided.epochs(2):

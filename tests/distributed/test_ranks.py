@@ -120,6 +120,14 @@ def test_a_resume_is_bit_identical_on_each_rank(client, reports, kind):
     assert only_run(client, f"ranks-{kind}-resumed").info.status == "FINISHED"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_ranks_that_share_no_disk_go_on_from_mlflow(client, reports):
+    for unbroken, resumed in zip(reports("ddp-unbroken"), reports("apart"), strict=True):
+        assert resumed["weights"] == unbroken["weights"][4:]
+        assert resumed["final"] == unbroken["final"]
+    assert only_run(client, "ranks-apart").info.status == "FINISHED"
+
+
 def test_torchruns_restart_continues_the_run(client, reports, name, tmp_path):
     done = torchrun(SCRIPT, "restart", name, tmp_path, restarts=1)
     assert done.returncode == 0, done.stderr

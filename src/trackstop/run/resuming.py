@@ -101,9 +101,9 @@ def _fall_back(folder: RunFolder, damaged: dict[Checkpoint, Path]) -> None:
             is_needed = checkpoint.kind in ("best", "top") and checkpoint.serial < state.serial
         if is_needed:
             raise TrackstopError(
-                f"This run cannot go on, because {file} is damaged, and there is no other copy. "
-                "Restore that file, or delete the state-* folders beside it to train this run "
-                "again from its beginning."
+                f"This run cannot go on, because {file} is damaged, and no older or uploaded "
+                "state can replace it. Restore that file, or delete the state-* folders beside it "
+                "to train this run again from its beginning."
             )
     for checkpoint, file in damaged.items():
         _log.warning("trackstop: %s is damaged, so the run goes on from before it.", file)

@@ -28,6 +28,14 @@ def was_just_written(file: Path) -> bool:
     return file.exists() and abs(time.time() - file.stat().st_mtime) < _QUIET_SECONDS
 
 
+def artifact_root(file: Path) -> str | None:
+    """Where new experiments keep their artifacts, if MLflow's place, ./mlruns, is read-only."""
+    usual = Path("mlruns")
+    if os.access(usual if usual.exists() else usual.parent, os.W_OK):
+        return None
+    return str(file.with_name("mlruns"))
+
+
 @cache
 def reconnect_when_replaced() -> None:
     """Have a pooled connection opened anew if its file has been deleted and made again.
@@ -86,7 +94,7 @@ def _build_atomically(file: Path, backend: SqlStore) -> None:
         with closing(sqlite3.connect(draft)) as disk:
             memory.backup(disk)
     # Opening a store adds the default experiment, which is a race too.
-    backend.open(sqlite_uri(draft), "./mlruns").engine.dispose()
+    backend.open(sqlite_uri(draft), artifact_root(file) or "./mlruns").engine.dispose()
     # A script's own MLflow call may have begun to create the store, and must keep its file.
     if not (was_just_written(file) or is_built(file)):
         draft.replace(file)

@@ -83,7 +83,8 @@ class Artifacts:
             paths = [path for file in self._lost for path in _paths(file)]
             self._run.context.notify(
                 f"The local copies of {paths!s:.200} are damaged or gone, so they are not "
-                f"uploaded. If {self._run.context.folder.path} is a copy, copy all of it again."
+                "uploaded, unless they were before. "
+                f"If {self._run.context.folder.path} is a copy, copy all of it again."
             )
         self._wave = []
         self._lost.clear()

@@ -40,6 +40,13 @@ def send(run: RemoteRun, entities: Sequence[Entity]) -> None:
         _bisect(run, entities)
 
 
+def send_all(run: RemoteRun, entities: Sequence[Entity]) -> None:
+    """Log any number of entities. Each batch that arrives counts as progress."""
+    while batch := first_batch(entities):
+        send(run, batch)
+        entities = entities[len(batch) :]
+
+
 def _try_to_log(run: RemoteRun, entities: Sequence[Entity]) -> str | None:
     """Log a batch, or return why the server, which takes other things, will not have it."""
     try:

@@ -180,7 +180,7 @@ class Ending:
                 for point in run.client.get_metric_history(run.run_id, names.mlflow_key(key))
                 if point.step == step
             ]
-        batches.send(run, metrics)
+        batches.send_all(run, metrics)
 
     def _queue_notes(self) -> None:
         context, notes = self._run.context, self._folder.notes

@@ -48,6 +48,7 @@ class Holder:
         self._run, self._context = run, run.context
         self._phase: Phase = "training" if run.context.is_live else "ending"
         self._renewed: tuple[float, float] | None = None
+        self._interval = BEAT_SECONDS
         # A journal that only adds a model to a run that has ended takes nothing over.
         self._is_guest = bool(run.start.continues) and not self._context.folder.history().resumes
 
@@ -74,6 +75,9 @@ class Holder:
             receipt.position = read.position
         self._take(tags, claim)
         self._renewed = moment
+        # Reading a run takes seconds if it has thousands of metrics.
+        cost = time.monotonic() - moment[0]
+        self._interval = min(max(BEAT_SECONDS, 5 * cost), LEASE_SECONDS / 2)
 
     def take_over(self, tags: dict[str, str], position: Position) -> None:
         """Claim a run whose holder is dead, for a journal that will reach `position`."""
@@ -97,7 +101,7 @@ class Holder:
             return True
         # The monotonic clock stands still while a machine is suspended.
         steady, wall = self._renewed
-        return max(time.monotonic() - steady, abs(time.time() - wall)) >= BEAT_SECONDS
+        return max(time.monotonic() - steady, abs(time.time() - wall)) >= self._interval
 
     def _tags(self) -> dict[str, str]:
         return dict(self._run.untimed_client.get_run(self._run.run_id).data.tags)

@@ -10,6 +10,8 @@ from mlflow.exceptions import MlflowException
 
 from trackstop.errors import TrackstopError
 from trackstop.journal.records import Start
+from trackstop.store import sqlite
+from trackstop.store.uris import sqlite_file
 
 T = TypeVar("T")
 
@@ -59,12 +61,17 @@ class Placement:
     def _named(self, name: str) -> Experiment:
         if (experiment := self.client.get_experiment_by_name(name)) is None:
             try:
-                return self.client.get_experiment(self.client.create_experiment(name))
+                created = self.client.create_experiment(name, self._artifact_location())
+                return self.client.get_experiment(created)
             except MlflowException as error:
                 lost_race = error.error_code == "RESOURCE_ALREADY_EXISTS"
                 if not (lost_race and (experiment := self.client.get_experiment_by_name(name))):
                     raise
         return experiment
+
+    def _artifact_location(self) -> str | None:
+        file = sqlite_file(self.where)
+        return sqlite.artifact_root(file) if file else None
 
     def _numbered(self, start: Start) -> Experiment | None:
         # In another store, the same number is somebody else's experiment.

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trackstop.checkpoints.manager import CheckpointManager
@@ -15,18 +15,17 @@ from trackstop.journal.folder import RunFolder
 from trackstop.journal.records import FORMAT, Address
 from trackstop.model.ranks import Ranks
 from trackstop.run import afterwards, ending, strictness, surroundings
-from trackstop.run.best_model import could_not_be_packaged
 from trackstop.run.conclusion import Conclusion
 from trackstop.run.listeners import Listeners
 from trackstop.run.logbook import Logbook
 from trackstop.run.loop import Loop
-from trackstop.run.opening import OpenRun, lock_folder, open_run
+from trackstop.run.opening import OpenRun, open_run
 from trackstop.run.progress import Progress, RunState, read_progress
 from trackstop.run.recorder import Recorder
 from trackstop.run.signals import Signals
 from trackstop.run.store_options import StoreOptions
-from trackstop.run.stored_best import with_later_version
 from trackstop.run.training_options import TrainingOptions
+from trackstop.run.upkeep import Upkeep
 from trackstop.shipper.sync import sync_command
 
 _log = logging.getLogger("trackstop")
@@ -66,6 +65,7 @@ class Lifecycle:
         self.pid = os.getpid()
         self._restored = restored
         self._run: OpenRun | None = None  # On rank 0 only.
+        self._upkeep: Upkeep | None = None
         self._hooks = ExitStack()
         self._started = self._packaging_failed = self._closed = False
         self._after_block = threading.Lock()
@@ -115,8 +115,9 @@ class Lifecycle:
         if run:
             is_open = run.history.end is None
             run.shipper.start(own_run=is_open or (not run.extend and run.folder.is_pending()))
-        if recorder:
-            recorder.before_progress = self._keep_open
+        if run and recorder:
+            self._upkeep = Upkeep(run, self._store, checkpoints, self._resources)
+            recorder.before_progress = self._upkeep.before_progress
         surroundings.attach(run, self._store, self.logbook, self._hooks, has_block=has_block)
         self._started = True
         monitor, mode = training.controllers.monitor, training.controllers.mode
@@ -190,29 +191,6 @@ class Lifecycle:
         end = self._run.history.end if self._run else None
         return Stopped(end.reason, end.message) if end else None
 
-    def _keep_open(self) -> None:
-        """On rank 0, as training moves on: cancel an earlier ending, and mend a deleted folder."""
-        run = self._run
-        assert run
-        self._mend_folder()
-        if run.extend and run.history.end:
-            run.extend()
-            run.shipper.send_again()
-
-    def _mend_folder(self) -> None:
-        run = self._run
-        if run is None or run.recorder is None or run.folder.journal.exists():
-            return
-        with suppress(OSError, TrackstopError):  # It is tried again, and told at the end.
-            lock_folder(run.folder, self._store, self._resources)
-            run.recorder.write_again()
-            self.loop.checkpoints.write_best_again()
-            run.shipper.send_again()
-            _log.warning(
-                "trackstop: %s was deleted, so its journal and best weights are written again.",
-                run.folder.path,
-            )
-
     def _restore(self) -> None:
         if self._earlier_stop:
             self._take_earlier_result(self._earlier_stop)
@@ -241,8 +219,12 @@ class Lifecycle:
                 self._listeners.end_live_display()
                 if self._started and not self.finished_before:
                     self._final_progress = self.loop.progress()
-                    self._mend_folder()
-            self._keep_last(error)
+                    if self._upkeep:
+                        self._upkeep.mend_folder()
+            if error is None:
+                self._notice_unused_extension()
+            if self._started and not self.finished_before:
+                self._keep_last(error)
             conclusion = self._conclude() if error is None else self._cut_short(error)
             unsaved = self._unsaved_best() if error is None else None
         except BaseException as later_error:
@@ -251,28 +233,25 @@ class Lifecycle:
         self._record(self._cut_short(unsaved) if unsaved else conclusion)
         return unsaved
 
+    def _notice_unused_extension(self) -> None:
+        """A finished run that was to be extended stays as it was if there was nothing to train."""
+        if self._store.extend and (stop := self._ranks.from_lead(self._standing_ending)):
+            self.finished_before = True
+            self._take_earlier_result(stop)
+
     def _keep_last(self, error: BaseException | None) -> None:
         """Save the last weights if they are wanted, or are all that the run has."""
-        if not self._started or self.finished_before:
-            return
         loop = self.loop
-        if error is None and self._store.extend:
-            if stop := self._ranks.from_lead(self._standing_ending):  # There was nothing to train.
-                self.finished_before = True
-                self._take_earlier_result(stop)
-                return
-        elif error and (self._standing_ending() or loop.checkpoints.is_sharded):
-            return
         is_all_there_is = loop.state.checks == 0 and not isinstance(error, Exception)
-        if self._training.keep.last or is_all_there_is:
+        if not (self._training.keep.last or is_all_there_is):
+            return
+        if error is None:
+            loop.best_model.keep_last()
+        elif not (self._standing_ending() or loop.checkpoints.is_sharded):
             try:
                 loop.best_model.keep_last()
             except Exception as failure:  # After a fault of the device, they cannot be read.
-                if error is None:
-                    raise
-                _log.warning(
-                    "trackstop: the last weights are not kept (%s).", type(failure).__name__
-                )
+                _log.warning("trackstop: the last weights are lost (%s).", type(failure).__name__)
 
     def _cut_short(self, error: BaseException) -> Conclusion:
         # torchrun sends SIGTERM to the others when a rank fails, which is no interruption.
@@ -319,16 +298,14 @@ class Lifecycle:
         result, run = self.result, self._run
         if result is None or run is None or run.history.end is None:
             return result, None
-        end = run.history.end
-        refused = result.synced and end.model is not None and result.version is None
-        unregistered = self._packaging_failed or refused
-        if self.finished_before and self._training.register:
-            # It is not packaged again: without its witness, a refused model would pass.
-            unregistered = refused or could_not_be_packaged(end)
-            if unregistered and result.synced and not self._store.offline:
-                result = with_later_version(result, run.uri)
-                unregistered = result.version is None
-        return result, strictness.complaint(run, self._store, result, unregistered=unregistered)
+        wants_version = self.finished_before and self._training.register is not None
+        return strictness.verdict(
+            run,
+            self._store,
+            result,
+            packaging_failed=self._packaging_failed,
+            is_rerun=wants_version,
+        )
 
     def _read_result(self) -> None:
         run = self._run

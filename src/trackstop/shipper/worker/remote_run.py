@@ -97,7 +97,8 @@ class RemoteRun:
         context, store = self.context, redact(self.context.uri)
         placement = Placement(self.client, store, context.notify)
         known = context.folder.address()
-        if placement.run(known.run_id):
+        if stored := placement.run(known.run_id):
+            self.artifact_uri = stored.info.artifact_uri
             self.receipt.address = replace(known, tracking_uri=store)
         else:
             address = self._adopt_or_create(placement)
@@ -175,7 +176,7 @@ class RemoteRun:
 
         def create() -> str:
             run = self.client.create_run(experiment_id, start.time, tags, start.name)
-            self.is_new = True
+            self.is_new, self.artifact_uri = True, run.info.artifact_uri
             return str(run.info.run_id)
 
         return self.create_once("run", lambda: self._find_runs(experiment_id), create)

@@ -1,29 +1,24 @@
 """Keeping a copy of a run's checkpoints and journal in MLflow, for when its disk is lost."""
 
-import gzip
 import itertools
 import math
-import os
 import posixpath
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
-import msgspec
-
-from trackstop.checkpoints import saved_copy
-from trackstop.checkpoints.files import Checkpoint, frozen_file, ranked, whole_checkpoints
-from trackstop.checkpoints.integrity import DamagedFileError, is_sound
+from trackstop.checkpoints.files import Checkpoint, ranked, whole_checkpoints
+from trackstop.checkpoints.integrity import DamagedFileError
 from trackstop.checkpoints.saved_copy import SavedCheckpoint, SavedCopy, read_saved_copy
 from trackstop.compat.mlflow import artifact_remover
 from trackstop.journal.folder import RunFolder
-from trackstop.journal.records import FORMAT, Saving, new_token
+from trackstop.journal.records import Saving
 from trackstop.shipper.worker.background import in_background
 from trackstop.shipper.worker.context import SupersededError
+from trackstop.shipper.worker.copy_upload import CopyUpload
 from trackstop.shipper.worker.holder import Holder
 from trackstop.shipper.worker.remote_run import RemoteRun
 from trackstop.store import failures, names
@@ -34,7 +29,6 @@ from trackstop.system.disks import on_same_disk
 _FIRST_SECONDS = 5.0
 _RETRY_SECONDS = 2.0
 _LOOK_SECONDS = 0.1
-_CHUNK_BYTES = 1 << 20
 
 
 def is_wanted(saving: Saving | None, artifact_uri: str, folder: RunFolder) -> bool:
@@ -43,99 +37,6 @@ def is_wanted(saving: Saving | None, artifact_uri: str, folder: RunFolder) -> bo
         return False
     place = local_path(artifact_uri)
     return saving.on_same_disk or place is None or not on_same_disk(place, folder.path)
-
-
-class _Attempt:
-    """The upload of one copy, in a thread of its own.
-
-    Attributes:
-        checkpoints: Those that it holds, with their places. Some are there already.
-        place: That of its contents and its journal.
-    """
-
-    def __init__(
-        self,
-        run: RemoteRun,
-        checkpoints: dict[Checkpoint, SavedCheckpoint],
-        stored: Collection[str],
-        place: str,
-    ) -> None:
-        self.checkpoints, self.place = checkpoints, place
-        self.is_cancelled = False
-        self._run, self._stored = run, stored
-        self._folder = run.context.folder.saving / new_token()[:8]
-        self.work: Future[SavedCopy | None] = in_background(self._upload)
-
-    @property
-    def places(self) -> set[str]:
-        """All that it needs among the artifacts."""
-        return {self.place, *(each.place for each in self.checkpoints.values())}
-
-    def _upload(self) -> SavedCopy | None:
-        """None if it was cancelled, or the trainer has just replaced one of the checkpoints."""
-        try:
-            self._folder.mkdir(parents=True)
-            new = {
-                c: saved for c, saved in self.checkpoints.items() if saved.place not in self._stored
-            }
-            try:
-                in_order = [self.checkpoints[each].place for each in ranked(self.checkpoints)]
-                frozen = {name for each in new for name in each.frozen_names()}
-                uploads = {self._pin(each): saved.place for each, saved in new.items()}
-            except (FileNotFoundError, IndexError):
-                return None
-            for name in sorted(frozen):
-                if not self._run.has_frozen(name):
-                    file = frozen_file(self._run.context.folder.path, name)
-                    uploads[file.parent] = f"{names.CHECKPOINTS}/{name}"
-            for source, place in uploads.items():
-                if self.is_cancelled:
-                    return None
-                self._require_sound(source)
-                self._send(source, place)
-            return None if self.is_cancelled else self._upload_journal(in_order)
-        finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _pin(self, checkpoint: Checkpoint) -> Path:
-        """Give its files second names, since the trainer may delete them during the upload."""
-        pinned = self._folder / checkpoint.path.name
-        pinned.mkdir()
-        if not (files := checkpoint.files()):
-            raise FileNotFoundError(checkpoint.path)
-        for file in files:
-            try:
-                os.link(file, pinned / file.name)
-            except OSError:  # The file system has no hard links.
-                shutil.copyfile(file, pinned / file.name)
-        return pinned
-
-    def _require_sound(self, folder: Path) -> None:
-        with self._run.context.heartbeat.computing():
-            for file in folder.glob("[!.]*.safetensors"):
-                if not is_sound(file):
-                    raise DamagedFileError(self._run.context.folder.path / folder.name / file.name)
-
-    def _upload_journal(self, in_order: list[str]) -> SavedCopy:
-        """With it go the records that are not delivered yet, so that none is lost."""
-        receipt, folder = self._run.receipt, self._folder / "journal"
-        checkpoints = list(self.checkpoints.values())
-        copy = SavedCopy(
-            FORMAT, checkpoints, in_order, receipt.offset, receipt.seal, receipt.last_artifact
-        )
-        folder.mkdir()
-        (folder / saved_copy.CONTENTS).write_bytes(msgspec.json.encode(copy))
-        with (
-            self._run.context.heartbeat.computing(),
-            self._run.context.folder.journal.open("rb") as journal,
-            gzip.open(folder / saved_copy.JOURNAL, "wb", compresslevel=1) as packed,
-        ):
-            shutil.copyfileobj(journal, packed, _CHUNK_BYTES)
-        self._send(folder, self.place)
-        return copy
-
-    def _send(self, source: Path, place: str) -> None:
-        self._run.upload_of(source, place).send(self._run.context)
 
 
 class Saver:
@@ -148,8 +49,8 @@ class Saver:
         self._run, self._holder, self._saving = run, holder, saving
         self._copy: SavedCopy | None = None
         self._copy_place: str | None = None
-        self._attempt: _Attempt | None = None
-        self._cancelled: list[_Attempt] = []
+        self._upload: CopyUpload | None = None
+        self._cancelled: list[CopyUpload] = []
         self._removal: Future[None] | None = None
         self._opened = time.monotonic()
         self._began: float | None = None
@@ -160,20 +61,18 @@ class Saver:
     @property
     def is_busy(self) -> bool:
         """Whether a file is on its way now."""
-        return any(not each.work.done() for each in self._attempts())
+        return any(not each.work.done() for each in self._uploads())
 
     @property
     def pause(self) -> float:
         """The seconds until `while_training` has something to do."""
-        return (
-            _LOOK_SECONDS if self._attempt else max(self._due() - time.monotonic(), _LOOK_SECONDS)
-        )
+        return _LOOK_SECONDS if self._upload else max(self._due() - time.monotonic(), _LOOK_SECONDS)
 
     def while_training(self) -> None:
         """Go on with the copy that is on its way, or start one if it is time."""
         with self._despite_failures():
             self._collect()
-            if self._attempt is None and time.monotonic() >= self._due():
+            if self._upload is None and time.monotonic() >= self._due():
                 self._start()
 
     def hasten(self) -> None:
@@ -186,17 +85,17 @@ class Saver:
         """Wait a little, and return whether MLflow has the newest state, if one is wanted."""
         if self._is_wanted():
             self._start()
-        if self._attempt:
-            wait([self._attempt.work], seconds)
+        if self._upload:
+            wait([self._upload.work], seconds)
             self._collect()
             return False
         return True
 
     def cancel(self) -> None:
         """Give up the copy that is on its way. A file is not called back."""
-        if attempt := self._attempt:
-            attempt.is_cancelled, self._attempt = True, None
-            self._cancelled.append(attempt)
+        if upload := self._upload:
+            upload.is_cancelled, self._upload = True, None
+            self._cancelled.append(upload)
 
     def close(self) -> None:
         """The same, and return once no file is on its way."""
@@ -213,9 +112,9 @@ class Saver:
             self._read_copy()
             self._remove(self._places_in_use() if keep_copy else set())
 
-    def _attempts(self) -> list[_Attempt]:
+    def _uploads(self) -> list[CopyUpload]:
         self._cancelled = [each for each in self._cancelled if not each.work.done()]
-        return [*self._cancelled, *filter(None, [self._attempt])]
+        return [*self._cancelled, *filter(None, [self._upload])]
 
     def _is_wanted(self) -> bool:
         return is_wanted(self._saving(), self._run.artifact_uri, self._run.context.folder)
@@ -238,7 +137,7 @@ class Saver:
         except (FileNotFoundError, IndexError):  # The trainer has just replaced one.
             return
         stored = self._copy.checkpoints if self._copy else []
-        latest = self._attempt.checkpoints.values() if self._attempt else stored
+        latest = self._upload.checkpoints.values() if self._upload else stored
         if not checksums or list(checksums.values()) == [each.checksums for each in latest]:
             return
         if self._copy and self._copy.state and all(each.kind != "state" for each in checksums):
@@ -252,7 +151,7 @@ class Saver:
             place = next(same, None) or self._free_place(each.kind, taken)
             checkpoints[each] = SavedCheckpoint(each.kind, each.serial, place, sums)
         place = self._free_place("journal", taken)
-        self._attempt = _Attempt(self._run, checkpoints, [each.place for each in stored], place)
+        self._upload = CopyUpload(self._run, checkpoints, [each.place for each in stored], place)
         self._began, self._may_have_files = time.monotonic(), True
 
     def _newest(self) -> list[Checkpoint]:
@@ -270,7 +169,7 @@ class Saver:
         return place
 
     def _places_in_use(self) -> set[str]:
-        places = {place for each in self._attempts() for place in each.places}
+        places = {place for each in self._uploads() for place in each.places}
         if self._copy and self._copy_place:
             places |= {self._copy_place, *(each.place for each in self._copy.checkpoints)}
         return places
@@ -286,17 +185,17 @@ class Saver:
 
     def _collect(self) -> None:
         """Make a copy count once all of it has arrived."""
-        if (attempt := self._attempt) is None or not attempt.work.done():
+        if (upload := self._upload) is None or not upload.work.done():
             return
-        if attempt.work.exception() or attempt.work.result() is None:
-            self._attempt = self._began = None
-            attempt.work.result()
+        if upload.work.exception() or upload.work.result() is None:
+            self._upload = self._began = None
+            upload.work.result()
             return
-        self._holder.publish(attempt.place)
-        self._attempt, self._copy, self._copy_place = None, attempt.work.result(), attempt.place
+        self._holder.publish(upload.place)
+        self._upload, self._copy, self._copy_place = None, upload.work.result(), upload.place
         self._failures, self._last_seconds = 0, time.monotonic() - (self._began or 0)
         self._run.context.log.info(
-            f"MLflow has a copy of {[c.path.name for c in attempt.checkpoints]}."
+            f"MLflow has a copy of {[c.path.name for c in upload.checkpoints]}."
         )
         self._removal = in_background(partial(self._remove, self._places_in_use()))
 

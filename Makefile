@@ -34,12 +34,12 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= logging_cost artifacts snapshots witness regularizers whole_script frameworks registry pretrained
+BENCHMARKS ?= logging_cost artifacts snapshots frozen uploads witness regularizers whole_script frameworks registry pretrained
 bench: $(VENV)/.test
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 
 soak:
-	$(MAKE) bench BENCHMARKS="soak scale"
+	$(MAKE) bench BENCHMARKS="soak soak_machines scale"
 
 CONSTRAINTS ?= constraints.txt
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)

@@ -1,7 +1,7 @@
 """The owner of a run's checkpoints."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,11 @@ from trackstop.checkpoints.files import (
     Kind,
     list_checkpoints,
     newest,
-    ranked,
     read_header,
-    whole_checkpoints,
 )
 from trackstop.checkpoints.frozen import FrozenWeights
 from trackstop.checkpoints.keep import Keep
+from trackstop.checkpoints.resume_point import ResumePoint
 from trackstop.checkpoints.resume_state import ResumeState, TrainedObjects
 from trackstop.checkpoints.retention import FileJournal, Retention
 from trackstop.checkpoints.snapshot import Snapshot
@@ -75,8 +74,8 @@ class CheckpointManager:
             )
         self._retention = Retention(folder, journal) if journal else None
         self._serial = ranks.from_lead(self._take_stock)
-        self._resumed_state: Checkpoint | None = None
-        self._unfinished: list[Checkpoint] = []  # Those of the epoch that a resume repeats.
+        self._point = ResumePoint(folder)
+        self._has_saved = False
         self._top_values: list[float] = []
         self._frozen = FrozenWeights(self._model, folder)
         never_skipped: list[Kind] = ["top", "last"]
@@ -95,10 +94,10 @@ class CheckpointManager:
 
     def prepare(self) -> None:
         """Training is about to begin: get ready for the first best in the background."""
-        if self._retention:  # Those of an earlier ending will not be the last.
-            self._retention.discard(e for e in list_checkpoints(self._folder) if e.kind == "last")
         if self._top > 1:
-            self._top_values = self._ranks.from_lead(self._stored_values)
+            self._top_values = self._ranks.from_lead(
+                lambda: [each.best().value for each in self._point.best_checks()]
+            )
         if self._ranks.lead and not self.is_sharded:
             self._writer.reserve(self._frozen.begin(weights_of(self._model)))
 
@@ -148,7 +147,7 @@ class CheckpointManager:
             return frozen | best.frozen.changed | dict(best.snapshot.state())
         if best:  # There was no memory for a copy.
             file = best.checkpoint.file(self._ranks.rank, best.parts)
-        elif (checkpoint := self._best_on_disk()) is None:
+        elif (checkpoint := self._point.best()) is None:
             raise TrackstopError(f"The best weights have gone from {self._folder}.")
         elif len(files := checkpoint.files()) > 1:
             return statefile.read_weights(files)
@@ -169,7 +168,7 @@ class CheckpointManager:
         """The check whose weights an earlier process left on disk."""
 
         def read() -> Best | None:
-            checkpoint = self._best_on_disk()
+            checkpoint = self._point.best()
             return checkpoint.best() if checkpoint else None
 
         return self._ranks.from_lead(read)
@@ -178,7 +177,7 @@ class CheckpointManager:
         """What the weights of `stored_best` say of their model."""
 
         def read() -> Details:
-            checkpoint = self._best_on_disk()
+            checkpoint = self._point.best()
             return checkpoint.details() if checkpoint else {}
 
         return self._ranks.from_lead(read)
@@ -215,36 +214,30 @@ class CheckpointManager:
 
     def find_resume_point(self) -> None:
         """Go back to the newest whole state. What was saved after it is of an unfinished epoch."""
-
-        def find() -> tuple[Checkpoint | None, list[Checkpoint]]:
-            state, found = newest(self._folder, "state"), list_checkpoints(self._folder)
-            return state, [each for each in found if state is None or each.serial > state.serial]
-
-        self._resumed_state, self._unfinished = self._ranks.from_lead(find)
+        self._point = self._ranks.from_lead(lambda: ResumePoint.of_newest_state(self._folder))
 
     def read_state(self) -> ResumeState | None:
         """The state at the resume point, if there is one."""
-        if self._resumed_state is None:
+        if (state := self._point.state) is None:
             return None
         if self._ranks.world > 1 and not self._all_ranks_write:
-            return self._state_from_lead(self._resumed_state)
-        parts = len(self._resumed_state.files())
-        if self.is_sharded and parts != self._ranks.world:
+            return self._point.read_through_lead(self._ranks, self._frozen_weights)
+        if self.is_sharded and (parts := len(state.files())) != self._ranks.world:
             raise TrackstopError(
                 f"This run was sharded over {parts} ranks, and now has {self._ranks.world}. "
                 "Resume it with as many as before, or start afresh under another resume key."
             )
-        return ResumeState.read(self._resumed_state, self._ranks.rank, self._frozen_weights)
+        return ResumeState.read(state, self._ranks.rank, self._frozen_weights)
 
     def forget_resume_point(self) -> None:
         """Nothing is trained after all, so what is on disk stands."""
-        self._resumed_state, self._unfinished = None, []
+        self._point = ResumePoint(self._folder)
 
     def discard_unfinished(self) -> None:
         """Delete the checkpoints of the repeated epoch. Until now they were all there was."""
-        if self._unfinished and self._retention:
-            self._retention.discard(self._unfinished)
-        self._unfinished = []
+        if self._point.unfinished and self._retention:
+            self._retention.discard(self._point.unfinished)
+        self._point.unfinished = []
 
     def flush(self) -> None:
         """Wait for this rank's writes."""
@@ -291,24 +284,6 @@ class CheckpointManager:
     def _frozen_weights(self, links: FrozenLinks) -> dict[str, Any]:
         return self._frozen.weights(links, weights_of(self._model)) if links else {}
 
-    def _state_from_lead(self, checkpoint: Checkpoint) -> ResumeState:
-        """Rank 0 reads the parts of all ranks, which cannot see its disk."""
-        on_lead: list[ResumeState] = []
-
-        def read() -> None:
-            state = ResumeState.read(checkpoint, 0, self._frozen_weights)
-            if others := [statefile.read(file) for file in checkpoint.files()[1:]]:
-                state = replace(state, common={**state.common, "other_ranks": others})
-            on_lead.append(state)
-
-        self._ranks.from_lead(read)
-        return self._ranks.spread(on_lead)[0].of_rank(self._ranks.rank)
-
-    def _stored_values(self) -> list[float]:
-        """The monitor at the checks whose weights an earlier process has left."""
-        earlier = [each for each in whole_checkpoints(self._folder) if each not in self._unfinished]
-        return [each.best().value for each in ranked(earlier)]
-
     def _take_stock(self) -> int:
         """Announce what an earlier process has left, and return the highest serial so far."""
         self._retain()
@@ -320,13 +295,11 @@ class CheckpointManager:
 
     def _next_checkpoint(self, kind: Kind) -> Checkpoint:
         self.discard_unfinished()
+        if self._retention and not self._has_saved and (last := newest(self._folder, "last")):
+            self._retention.discard([last])  # Training has gone on from an earlier ending.
+        self._has_saved = True
         self._serial += 1
         return Checkpoint.at(self._folder, kind, self._serial)
-
-    def _best_on_disk(self) -> Checkpoint | None:
-        if self._resumed_state is None and self._unfinished:
-            return None  # No epoch was finished, so training starts from the beginning.
-        return newest(self._folder, "best", before=self._resumed_state)
 
 
 def _require_storable_extra_state(model: nn.Module) -> None:

@@ -34,7 +34,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= logging_cost artifacts snapshots frozen uploads witness regularizers whole_script frameworks registry pretrained
+BENCHMARKS ?= logging_cost artifacts snapshots frozen uploads witness regularizers averaging_cost whole_script frameworks registry pretrained
 bench: $(VENV)/.test
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trackstop.checkpoints.statefile import Shard
+from trackstop.compat.bitsandbytes import keep_training_layout, put_scales
 from trackstop.compat.torch import inner_tensors
 from trackstop.errors import TrackstopError
 from trackstop.model.shards import is_sharded
@@ -25,6 +26,7 @@ def weights_of(model: torch.nn.Module, instead: Mapping[str, Any] | None = None)
     Entries that `instead` has are taken from there.
     """
     module = unwrap(model)
+    keep_training_layout(module)
     # Detaching each tensor takes as long as copying it, but an override may take no options.
     standard = getattr(module.state_dict, "__func__", None) is torch.nn.Module.state_dict
     state = module.state_dict(keep_vars=True) if standard else module.state_dict()
@@ -45,6 +47,7 @@ def plain_tensors(state: dict[str, Any]) -> dict[str, Any]:
 def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
     """Undo `weights_of`, in place. A sharded model takes its own shards or whole tensors."""
     module = unwrap(model)
+    keep_training_layout(module)
     state = module.state_dict()  # It carries the version numbers that some layers load by.
     keys = {plain_key(key): key for key in state}
     weights = renamed_for(keys.keys(), weights)
@@ -56,8 +59,11 @@ def put_weights(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
     _require_same_shapes(module, weights)
     _resize_buffers(module, weights)
     try:
+        scales = put_scales(module, state, {key: weights[plain] for plain, key in keys.items()})
         for plain, key in keys.items():
-            if _is_wrapper(state[key]):
+            if key in scales:
+                del state[key]
+            elif _is_wrapper(state[key]):
                 _fill(state.pop(key), weights[plain])
             else:
                 state[key] = laid_out_like(weights[plain], state[key])

@@ -119,6 +119,19 @@ def inner_tensors(tensor: object) -> dict[str, Tensor]:
     return {name: getattr(tensor, name) for name in flatten()[0]} if flatten else {}
 
 
+def tensor_context(tensor: Any) -> object:
+    """What a subclass with `inner_tensors` needs beside those to be built again."""
+    return tensor.__tensor_flatten__()[1]
+
+
+def rebuilt_tensor(
+    kind: Any, inner: dict[str, Tensor], context: object, shape: Sequence[int], stride: object
+) -> Tensor:
+    """The subclass's tensor that has these `inner_tensors` and this `tensor_context`."""
+    tensor: Tensor = kind.__tensor_unflatten__(inner, context, torch.Size(shape), stride)
+    return tensor
+
+
 def uncompiled_calls() -> AbstractContextManager[object]:
     """A context in which compiled code runs as written. It does not pay for importing dynamo."""
     if "torch._dynamo" not in sys.modules:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trackstop.checkpoints.subclasses import put_together, taken_apart
 from trackstop.compat.torch import is_hook_table
 from trackstop.optim.optimizers import layers, with_groups
 
@@ -74,11 +75,13 @@ class WholeOptimizer(Optimizer):
         is_wrapper = layer is not self._layers[-1]
         if own is None or (is_wrapper and not added and own.keys() == set(_STANDARD)):
             added["attributes"] = self._attributes(layer)
+        state["state"] = _with_slots(state["state"], taken_apart)
         return state | {_ADDED: added} if added else state
 
     def _load(self, layer: Any, saved: Mapping[str, Any]) -> None:
         added = saved.get(_ADDED, {})
         state = {key: value for key, value in saved.items() if key != _ADDED}
+        state["state"] = _with_slots(state["state"], put_together)
         if "own" not in added:
             layer.load_state_dict(state)
         elif added["own"] is not None:
@@ -152,6 +155,16 @@ def _own_state_dict(layer: Any) -> Any:
         if error.obj is not layer:
             raise
         return None
+
+
+def _with_slots(state: Mapping[Any, Any], convert: Callable[[Any], Any]) -> dict[Any, Any]:
+    """A copy of the state of all parameters, with each value converted."""
+    return {
+        index: {name: convert(value) for name, value in slots.items()}
+        if isinstance(slots, Mapping)
+        else slots
+        for index, slots in state.items()
+    }
 
 
 def _mapped(

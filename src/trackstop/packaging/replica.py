@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
 from trackstop.checkpoints.weights import put_weights
+from trackstop.compat import bitsandbytes
 from trackstop.compat import torch as torch_compat
 from trackstop.compat.accelerate import undo_mixed_precision
 from trackstop.compat.lightning import TRAINER_ATTRIBUTES
@@ -79,6 +80,11 @@ class _ModelCopier:
             if id(module) not in self._copies:
                 self._copies[id(module)] = self._copies[id(unwrap(module))]
         for name, parameter in model.named_parameters():
+            if bitsandbytes.is_quantized(parameter):
+                with _TensorsCopiedToCpu():
+                    copied = bitsandbytes.empty_like(parameter, self._copy_value)
+                self._copies[id(parameter)] = copied
+                continue
             if torch_compat.inner_tensors(parameter) and not is_sharded(parameter):
                 empty = (
                     copy.deepcopy(parameter).detach().cpu()

@@ -157,7 +157,9 @@ class CheckpointWriter:
     def _copy(self, kind: Kind, state: object) -> Snapshot | None:
         """Copy `state` into buffers that no write needs; None if there is no room for them."""
         with self._changed:
-            busy, snapshots = [w.snapshot for w in self._waiting + self._writing], self._snapshots
+            # One that is done is only being announced, which reads its file.
+            busy = [each.snapshot for each in self._waiting + self._writing if not each.done]
+            snapshots = self._snapshots
             snapshot = next((each for each in snapshots[kind] if each not in busy), None)
             if snapshot is None:
                 snapshots[kind].append(snapshot := Snapshot())

@@ -11,7 +11,6 @@ A template is plain data, ``{kind: content}``, which `loader.fill` turns back in
   only a model with `preprocess` may have one.
 """
 
-import copy
 import dataclasses
 import inspect
 import keyword
@@ -22,10 +21,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from trackstop.packaging import loader
 from trackstop.packaging.loader import Tensors
+from trackstop.packaging.objects import CopiedObject
 from trackstop.packaging.raw.serving import as_arguments
 
 Template = dict[str, Any]
@@ -204,38 +203,6 @@ def _call_template(positional: list[Template], keywords: list[list[Any]]) -> Tem
     return {"tuple": [{"tuple": positional}, {"dict": keywords}]}
 
 
-class _Object(TorchFunctionMode):
-    """A copy of an argument, from which others are made around other tensors.
-
-    Args:
-        value: The argument.
-        name: Its name.
-        add_input: Takes a tensor that is found in it, and returns its name as an input.
-    """
-
-    def __init__(self, value: object, name: str, add_input: Callable[[torch.Tensor], str]) -> None:
-        super().__init__()
-        self._name, self._add_input = name, add_input
-        self._placeholders: Tensors = {}
-        with self:
-            self._copy = copy.deepcopy(value)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is not torch.Tensor.__deepcopy__:
-            return func(*args, **(kwargs or {}))
-        name = self._add_input(args[0].detach())
-        return self._placeholders.setdefault(name, torch.empty(0))
-
-    def __call__(self, tensors: Tensors) -> object:
-        filled = {id(each): tensors[name] for name, each in self._placeholders.items()}
-        return copy.deepcopy(self._copy, filled)
-
-    def __str__(self) -> str:
-        return self._name
-
-
 class _ArgumentReader:
     """Makes templates of a call's arguments, and collects copies of the tensors in them."""
 
@@ -279,7 +246,7 @@ class _ArgumentReader:
             added: str = self._input("tensor", f"{name}_{len(self.tensors)}", tensor)["tensor"]
             return added
 
-        return {"object": _Object(value, name, add_input)}
+        return {"object": CopiedObject(value, name, add_input)}
 
     def _sequence(self, items: list[Any] | tuple[Any, ...], name: str) -> Template:
         are_numbers = bool(items) and all(isinstance(item, Real) for item in items)

@@ -5,7 +5,6 @@ import json
 import platform
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -19,6 +18,13 @@ from trackstop.packaging.sizes import Axis, ProbedModel
 
 VERSION = 2
 _VERSION_FOR_TENSORS = 1  # An older shipper can still deliver these.
+
+# The modules that packages carry.
+LOADER, READING, SERVING = "loader.py", "raw/reading.py", "raw/serving.py"
+PRETRAINED, TASKS = "huggingface/pretrained.py", "huggingface/tasks.py"
+
+Form = dict[str, Any]
+"""Describes raw input or an answer; see `raw.forms`."""
 
 
 class TensorSpec(TypedDict):
@@ -44,8 +50,8 @@ class RawEntry(TypedDict):
 
     loader: str
     reader: str
-    input: dict[str, Any] | None
-    output: dict[str, Any]
+    input: Form | None
+    output: Form
     spread: bool
     floats: str | None
 
@@ -70,7 +76,7 @@ class Manifest(TypedDict):
 
 def start_package(folder: Path, probed: ProbedModel, register: Register) -> None:
     """Make ``code/`` with the loader, and ``data/`` with the example if it is to be stored."""
-    copy_module(loader, folder)
+    copy_module(LOADER, folder)
     (folder / "data").mkdir()
     if probed.raw:
         probed.raw.write(folder, register)
@@ -86,7 +92,7 @@ def write_manifest(
     manifest = Manifest(
         version=VERSION if probed.raw else _VERSION_FOR_TENSORS,
         format=format,
-        loader=module_name(loader),
+        loader=module_name(LOADER),
         call=call.stored_template(),
         gradients=call.gradients,
         redirected=call.redirected,
@@ -102,6 +108,12 @@ def write_manifest(
     (folder / "data" / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
 
+def store_example(request: object, folder: Path) -> None:
+    """Write a request for the shipper, which makes MLflow's input example of it."""
+    text = json.dumps(request, default=np.ndarray.tolist)
+    (folder / "data" / "example.json").write_text(text, encoding="utf-8")
+
+
 def input_specs(call: Call, free: set[Axis]) -> list[TensorSpec]:
     """The tensors of `call`, whose `free` sizes may vary."""
     return [
@@ -115,7 +127,7 @@ def write_native_entry(folder: Path) -> None:
     native = folder / "data" / "native"
     native.mkdir()
     save_unzipped(_AnyCall(), native / "model.pth")
-    (native / "pickle_module_info.txt").write_text(module_name(loader))
+    (native / "pickle_module_info.txt").write_text(module_name(LOADER))
 
 
 class _AnyCall:
@@ -123,22 +135,22 @@ class _AnyCall:
         return object, ()
 
 
-def copy_module(module: ModuleType, folder: Path) -> None:
+def copy_module(module: str, folder: Path) -> None:
     """Put one of trackstop's self-contained modules into a package's ``code/``."""
     (folder / "code").mkdir(exist_ok=True)
     (folder / "code" / f"{module_name(module)}.py").write_bytes(_source(module))
 
 
-def module_name(module: ModuleType) -> str:
-    """Its name in a package."""
+def module_name(module: str) -> str:
+    """The name in a package of a module of `trackstop.packaging`, such as `LOADER`."""
     # Named after its content, so that models from different releases can share a process.
     digest = hashlib.sha256(_source(module)).hexdigest()[:12]
-    return f"torch_model_{module.__name__.rpartition('.')[2]}_{digest}"
+    return f"torch_model_{Path(module).stem}_{digest}"
 
 
 @cache
-def _source(module: ModuleType) -> bytes:
-    return Path(str(module.__file__)).read_bytes()
+def _source(module: str) -> bytes:
+    return (Path(__file__).parent / module).read_bytes()
 
 
 def _output_specs(probed: ProbedModel) -> list[TensorSpec]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from trackstop.packaging import loader, manifest, runner
+from trackstop.packaging import manifest, runner
 from trackstop.packaging.comparison import Probe, describe_mismatch
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.options import Register
@@ -52,7 +52,13 @@ def _run(folder: Path, job: runner.Job) -> runner.Report:
         torch.save(job, job_file)
         script = [sys.executable, "-P", runner.__file__]
         process = subprocess.run(
-            [*script, folder.absolute(), manifest.module_name(loader), job_file, report_file],
+            [
+                *script,
+                folder.absolute(),
+                manifest.module_name(manifest.LOADER),
+                job_file,
+                report_file,
+            ],
             cwd=scratch,
             env=environment_with_import_paths() | {"CUDA_VISIBLE_DEVICES": ""},
             stdin=subprocess.DEVNULL,

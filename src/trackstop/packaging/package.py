@@ -13,28 +13,25 @@ from trackstop.compat.torch import uncompiled_calls
 from trackstop.errors import TrackstopError
 from trackstop.model.modes import in_mode
 from trackstop.model.unwrap import plain_modules, served_module
-from trackstop.packaging.arguments import describe_call, without_secrets
+from trackstop.packaging.arguments import describe_call
 from trackstop.packaging.call import Call, from_example
-from trackstop.packaging.comparison import Probe, in_model_precision, run_model
+from trackstop.packaging.comparison import run_model
 from trackstop.packaging.formats import FORMATS
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.isolation import isolated
-from trackstop.packaging.loader import Tensors
 from trackstop.packaging.options import FormatName, Register, RegisterIfPossible
 from trackstop.packaging.outline import CallOutline
-from trackstop.packaging.raw.evidence import require_like_validation, require_same_arguments
+from trackstop.packaging.probing import probe
 from trackstop.packaging.replay import keep_validated_modes, require_reproduced
 from trackstop.packaging.replica import replicate
 from trackstop.packaging.runner import describe_error
 from trackstop.packaging.served_call import (
     GIVE_EXAMPLE,
-    accepted_call,
-    drop_labels,
-    require_settled,
 )
-from trackstop.packaging.sizes import ProbedModel, probe_sizes
+from trackstop.packaging.sizes import ProbedModel
 from trackstop.packaging.witness import Witness, device_of, modules_in_training
 from trackstop.store.masking import mask_text
+from trackstop.system.memory import without_collections
 
 _CPU = torch.device("cpu")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -98,18 +95,13 @@ def package_model(
         with isolated():
             limits: tuple[str, ...] = ()
             if register.wants_transformers:
-                from trackstop.packaging.huggingface.package import write_and_verify
-
                 try:
-                    served = write_and_verify(
+                    return _package_transformers(
                         model, weights, register, folder, witness, checkpoint()
                     )
-                    return Package("transformers", served_call=served)
                 except FormatError as error:
-                    limits, register = (
-                        (without_processor(register, error),),
-                        replace(register, processor=None),
-                    )
+                    limits = (without_processor(register, error),)
+                    register = replace(register, processor=None)
                     _empty(folder)
             package = _package_copy(model, weights, register, folder, inputs, witness)
             return replace(package, limits=(*limits, *package.limits))
@@ -180,6 +172,21 @@ def unknown_inputs_message(model: nn.Module) -> str:
     )
 
 
+@without_collections()
+def _package_transformers(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    register: Register,
+    folder: Path,
+    witness: Witness | None,
+    checkpoint: Path | None,
+) -> Package:
+    from trackstop.packaging.huggingface.package import write_and_verify
+
+    served = write_and_verify(model, weights, register, folder, witness, checkpoint)
+    return Package("transformers", served_call=served)
+
+
 def _package_copy(
     model: nn.Module,
     weights: Mapping[str, Any],
@@ -191,7 +198,7 @@ def _package_copy(
     """Package a replica, in one of `FORMATS`."""
     if inputs is None:
         raise TrackstopError(unknown_inputs_message(model))
-    probed = _probe(replicate(model, weights), inputs, witness, register)
+    probed = probe(replicate(model, weights), inputs, witness, register)
     parts = dict(plain_modules(probed.model))
     probed.copies = {id(live): parts[name] for name, live in plain_modules(served_module(model))}
     probed.copies[id(model)] = probed.model
@@ -210,72 +217,6 @@ def _ask_on_own_device(module: nn.Module, witness: Witness) -> None:
     with uncompiled_calls(), torch.inference_mode(False), in_mode(module, training=False):
         keep_validated_modes(module, witness)
         require_reproduced(module, witness)
-
-
-def _probe(
-    replica: nn.Module, inputs: Call | CallOutline, witness: Witness | None, register: Register
-) -> ProbedModel:
-    """Hold the replica to the witness, and settle what the package is to reproduce in turn."""
-    if witness:
-        keep_validated_modes(replica, witness)
-    if isinstance(inputs, Call):
-        inputs = without_secrets(inputs.to(_CPU))
-        if witness and register.takes_raw_input and not register.preprocess:
-            inputs = _typed_like(inputs, witness.call)
-    call, outputs = accepted_call(replica, inputs)
-    validated = None
-    if witness:
-        validated = require_reproduced(
-            replica, replace(witness, call=without_secrets(witness.call))
-        )
-        if validated.gradients and not call.gradients:
-            call = replace(call, gradients=True)
-            outputs = _outputs(replica, call)
-    require_settled(replica, call, outputs)
-    if not register.preprocess and (unlabelled := drop_labels(replica, call, outputs)) is not call:
-        call, outputs = unlabelled, _outputs(replica, unlabelled)
-    if register.preprocess and register.format != "pt2":  # No signature or graph needs the sizes.
-        probed = ProbedModel(replica, call, probes=[Probe(call.tensors, outputs)])
-    else:
-        probed = probe_sizes(replica, call, outputs)
-    if validated and call.from_example and not validated.from_example:
-        if register.takes_raw_input:
-            require_like_validation(call, validated)
-        if register.preprocess:
-            require_same_arguments(replica, call, validated)
-        if register.preprocess and register.format != "pt2":
-            whole = _outputs(replica, validated := in_model_precision(replica, validated))
-            probed.probes.append(Probe(validated.tensors, whole, validated.template))
-        else:
-            probed.probes += _validated_rows(probed, validated)
-    if not register.serves_tensors:
-        from trackstop.packaging.raw import path
-
-        probed.raw = path.follow(replica, call, register, _CPU)
-    return probed
-
-
-def _typed_like(call: Call, validated: Call) -> Call:
-    """`call` with the types that validation gave the same inputs."""
-    types = {name: tensor.dtype for name, tensor in validated.tensors.items()}
-    return call.using({k: t.to(types.get(k, t.dtype)) for k, t in call.tensors.items()})
-
-
-def _outputs(model: nn.Module, call: Call) -> Tensors:
-    outcome = run_model(model, call)
-    if isinstance(outcome, str):
-        raise TrackstopError(f"The model fails on inputs that it had accepted ({outcome}).")
-    return outcome
-
-
-def _validated_rows(probed: ProbedModel, validated: Call) -> list[Probe]:
-    """The witness's inputs as a probe, if the call of the user's example can take them."""
-    tensors = probed.call.tensors
-    if not tensors.keys() <= validated.tensors.keys():
-        return []
-    inputs = {name: validated.tensors[name].to(each.dtype) for name, each in tensors.items()}
-    outputs = run_model(probed.model, probed.call.using(inputs))
-    return [] if isinstance(outputs, str) else [Probe(inputs, outputs)]
 
 
 def _limits(probed: ProbedModel, register: Register) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ from trackstop.packaging.recording import CallRecorder, Recorded, make_witness
 from trackstop.packaging.witness import Witness
 from trackstop.run.unregistered import Evidence
 from trackstop.run.validated import Validated
+from trackstop.system.memory import without_collections
 
 _log = logging.getLogger("trackstop")
 
@@ -152,7 +153,7 @@ class Registration:
         from trackstop.packaging.huggingface.fit import require_fit
 
         try:
-            with isolated():
+            with isolated(), without_collections():
                 require_fit(self._model, self._register)
         except FormatError as error:
             _log.warning("trackstop: %s", without_processor(self._register, error))

@@ -1,8 +1,27 @@
-"""Giving memory back to the system before the object that owns it is freed."""
+"""Freeing memory sooner, or later, than Python would."""
 
 import ctypes
+import gc
 import mmap
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause the garbage collector for work that makes many objects and keeps them.
+
+    Each full collection visits all objects of torch and Transformers. Loading a vocabulary sets off
+    several, which take longer than the loading.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def discard(address: int, size: int) -> None:

@@ -12,9 +12,8 @@ from trackstop.model.shards import runs_on_all_ranks
 from trackstop.model.unwrap import plain_key, served_module
 from trackstop.packaging.call import Call
 from trackstop.packaging.formats.protocol import FormatError
+from trackstop.packaging.manifest import Form
 from trackstop.packaging.options import TASK_ALIASES, Register
-from trackstop.packaging.raw import forms
-from trackstop.packaging.raw.reading import Form
 
 # Each task, and the table in which Transformers lists its classes. The first that has one wins.
 _CLASS_TABLES = {
@@ -97,6 +96,8 @@ def input_form(parts: Parts, register: Register, validated: Call | None) -> Form
         if validated and _has_pairs(parts, validated):
             return {"type": "table", "columns": {"text": _TEXT, "text_pair": _TEXT}}
         return {"type": "list", "item": item}
+    from trackstop.packaging.raw import forms  # Only an example needs pandas.
+
     try:
         form = forms.describe(register.example)
     except TypeError:

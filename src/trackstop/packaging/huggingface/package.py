@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from torch import nn
 
 from trackstop.checkpoints import hub
@@ -15,8 +14,8 @@ from trackstop.model.unwrap import plain_key
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.huggingface import fit, pretrained, tasks, verification, writing
 from trackstop.packaging.huggingface.weights import Locations, link_base, write_adapter, write_base
+from trackstop.packaging.manifest import Form, store_example
 from trackstop.packaging.options import Register
-from trackstop.packaging.raw import forms, path, reading
 from trackstop.packaging.recording import make_witness
 from trackstop.packaging.runner import describe_error
 from trackstop.packaging.witness import Witness
@@ -61,12 +60,10 @@ def write_and_verify(
             verification.require_witnessed(reloaded, witness)
         processor = pretrained.load_processor(folder)
         verification.require_same_encoding(parts, processor, items)
-        served = tasks.Model(manifest, reading, reloaded, processor)
-        shortest = min(items, key=len) if parts.component == "tokenizer" else items[0]
-        request = verification.request_for(parts, form, shortest)
-        served.predict(request, {"max_new_tokens": 2, "num_beams": 1})
+        item = verification.quick_item(parts, form, items)
+        tasks.Task(manifest, reloaded, processor).answers([item], {"max_new_tokens": 1})
     if register.store_example:
-        path.store_example(_example_request(register, form, items), folder)
+        store_example(_example_request(register, form, items), folder)
     inputs = ", ".join(form.get("columns") or [form["item"]["type"]])
     return f"{parts.cls.__name__}({inputs}) for {parts.task}"
 
@@ -76,7 +73,7 @@ def _store_base(
     weights: Mapping[str, Any],
     register: Register,
     folder: Path,
-    form: reading.Form,
+    form: Form,
     checkpoint: Path | None,
 ) -> tuple[dict[str, Any], nn.Module]:
     """Refer to a hub revision that has these very weights, or else store them.
@@ -104,14 +101,14 @@ def _store_base(
     raise FormatError(f"its {key!r} is not as its class builds and loads it")
 
 
-def _example_request(register: Register, form: reading.Form, items: list[Any]) -> Any:
+def _example_request(register: Register, form: Form, items: list[Any]) -> Any:
     """A few rows of the example or, without one, of validation."""
-    if form["type"] != "table":
-        return forms.as_request(items[:_STORED_ROWS])
-    example: Any = register.example
-    if not isinstance(example, pd.DataFrame | list):
-        example = [dict.fromkeys(form["columns"], item) for item in items]
-    return forms.as_request(forms.first_rows(example, _STORED_ROWS))
+    from trackstop.packaging.raw import forms  # Only this needs pandas.
+
+    rows = verification.example_rows(register)
+    if not rows:
+        rows = [dict.fromkeys(form["columns"], x) for x in items] if "columns" in form else items
+    return forms.as_request(rows[:_STORED_ROWS])
 
 
 @contextmanager

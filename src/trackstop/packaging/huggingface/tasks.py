@@ -7,31 +7,26 @@ are copied with it are found through the manifest.
 import importlib
 import json
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import transformers
 
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 
-class Model:
+class Task:
     """A model and its processor at their task.
 
     Args:
         manifest: The package's.
-        reading: The module that reads requests.
         model: The loaded model, on the device that it is to run on.
         processor: Its tokenizer or image processor.
     """
 
-    def __init__(
-        self, manifest: dict[str, Any], reading: ModuleType, model: Any, processor: Any
-    ) -> None:
-        self._raw, self._reading, self._model = manifest["raw"], reading, model
+    def __init__(self, manifest: dict[str, Any], model: Any, processor: Any) -> None:
+        self._raw, self._model = manifest["raw"], model
         self._task, self._processor = manifest["transformers"]["task"], processor
         self._positions = getattr(model.config, "max_position_embeddings", None) or 0
         if self._positions > 0 and hasattr(processor, "model_max_length"):
@@ -45,18 +40,8 @@ class Model:
             )
             self._pipeline.model = model
 
-    def get_raw_model(self) -> Any:
-        """The Transformers or PEFT model."""
-        return self._model
-
-    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        """One answer for each text or image. None depends on the others in the request."""
-        data = [data] if isinstance(data, str | bytes) else data
-        items = self._reading.read_request(data, self._raw["input"])
-        if isinstance(items, pd.DataFrame):
-            rows = items.to_numpy().tolist()
-            are_pairs = items.shape[1] == 2
-            items = [{"text": r[0], "text_pair": r[1]} if are_pairs else r[0] for r in rows]
+    def answers(self, items: list[Any], params: dict[str, Any] | None = None) -> list[Any]:
+        """One for each text, pair of texts or image. None depends on the other items."""
         if self._task.endswith("generation"):
             defaults = {param["name"]: param["default"] for param in self._raw["params"]}
             return [self._generate(item, **defaults | (params or {})) for item in items]
@@ -66,7 +51,7 @@ class Model:
             return list(map(self._filling, items))
         if self._task == "feature-extraction":
             return [np.array(self._pipeline(item, truncation=True)[0], "float32") for item in items]
-        return pd.DataFrame(list(map(self._label, items)), columns=["label", "score"])
+        return list(map(self._label, items))
 
     def _label(self, item: Any) -> tuple[Any, Any]:
         options = {"truncation": True} if self._task == "text-classification" else {}
@@ -118,11 +103,31 @@ class Model:
         return f"{prompt if return_full_text else ''}{whole[len(start) :]}"
 
 
+class Model(Task):
+    """The task as MLflow calls it."""
+
+    def get_raw_model(self) -> Any:
+        """The Transformers or PEFT model."""
+        return self._model
+
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+        """The answers to a request."""
+        import pandas as pd  # Training does without it, and verifies only `answers`.
+
+        data = [data] if isinstance(data, str | bytes) else data
+        items = importlib.import_module(self._raw["reader"]).read_request(data, self._raw["input"])
+        if isinstance(items, pd.DataFrame):
+            rows = items.to_numpy().tolist()
+            are_pairs = items.shape[1] == 2
+            items = [{"text": r[0], "text_pair": r[1]} if are_pairs else r[0] for r in rows]
+        answers, columns = self.answers(items, params), self._raw["output"].get("columns")
+        return pd.DataFrame(answers, columns=list(columns)) if columns else answers
+
+
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Model:
     """The entry point that MLflow looks for in a loader module."""
     folder = Path(path).parent
     manifest = json.loads(Path(path, "manifest.json").read_text(encoding="utf-8"))
     pretrained = importlib.import_module(manifest["transformers"]["loader"])
     model = pretrained.load_model(folder).to((model_config or {}).get("device", "cpu"))
-    reading = importlib.import_module(manifest["raw"]["reader"])
-    return Model(manifest, reading, model, pretrained.load_processor(folder))
+    return Model(manifest, model, pretrained.load_processor(folder))

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import nn
 
@@ -14,8 +13,8 @@ from trackstop.packaging.arguments import without_secrets
 from trackstop.packaging.call import Call, from_example
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.huggingface.fit import Parts, validated_rows
+from trackstop.packaging.manifest import Form
 from trackstop.packaging.options import Register
-from trackstop.packaging.raw import forms, reading
 from trackstop.packaging.replay import WitnessError, require_reproduced
 from trackstop.packaging.witness import Witness
 from trackstop.system.memory import discard
@@ -64,16 +63,21 @@ def require_witnessed(reloaded: nn.Module, witness: Witness) -> None:
         ) from error
 
 
+def example_rows(register: Register) -> list[Any]:
+    """The example as a list of texts, of images, or of dicts of texts."""
+    example: Any = register.example
+    if hasattr(example, "columns"):
+        return list(example.to_dict("records"))
+    if isinstance(example, Mapping) and not isinstance(next(iter(example.values())), str):
+        return [dict(zip(example, row, strict=True)) for row in zip(*example.values(), strict=True)]
+    if isinstance(example, str | bytes | Mapping) or hasattr(example, "convert"):
+        return [example]
+    return [] if example is None else list(example)
+
+
 def raw_items(parts: Parts, register: Register, validated: Call | None) -> list[Any]:
     """Texts or images to try: the example's first, then validation's own, and a made-up one."""
-    example: Any = register.example
-    if isinstance(example, Mapping):
-        example = pd.DataFrame(
-            example if isinstance(next(iter(example.values())), list) else [example]
-        )
-    if isinstance(example, pd.DataFrame):
-        example = example.iloc[:, 0]
-    items = [] if example is None else list(example) if forms.row_count(example) else [example]
+    items = example_rows(register)
     if parts.component == "image_processor":
         from PIL import Image
 
@@ -123,9 +127,11 @@ def require_image_size(parts: Parts, image: Any, validated: Call) -> None:
         )
 
 
-def request_for(parts: Parts, form: reading.Form, item: Any) -> Any:
-    """A request of one row, as a client would send it."""
-    if parts.task == "fill-mask" and parts.processor.mask_token not in item:
-        item = f"{parts.processor.mask_token} {item[:20]}"
-    row = dict.fromkeys(form["columns"], item) if form["type"] == "table" else item
-    return forms.as_request([row])
+def quick_item(parts: Parts, form: Form, items: list[Any]) -> Any:
+    """One that the task takes, and answers soon."""
+    if parts.component != "tokenizer":
+        return items[0]
+    text = min(items, key=len)[:20]
+    if parts.task == "fill-mask":
+        return f"{parts.processor.mask_token} {text}"
+    return {"text": text, "text_pair": text} if len(form.get("columns", ())) == 2 else text

@@ -12,13 +12,12 @@ import torch
 import transformers
 
 from trackstop.checkpoints.hub import Revision
-from trackstop.packaging import loader, manifest
-from trackstop.packaging.huggingface import entry, pretrained, tasks
+from trackstop.packaging import manifest
+from trackstop.packaging.huggingface import entry, pretrained
 from trackstop.packaging.huggingface.fit import Parts
 from trackstop.packaging.huggingface.weights import Locations
+from trackstop.packaging.manifest import Form
 from trackstop.packaging.options import Register
-from trackstop.packaging.raw import reading
-from trackstop.packaging.raw.reading import Form
 from trackstop.packaging.requirements import pins
 from trackstop.store.masking import MASK, is_secret, mask_text
 
@@ -51,7 +50,7 @@ def write_settings(parts: Parts, weights: Mapping[str, Any], folder: Path) -> No
         settings = json.loads(file.read_text(encoding="utf-8"))
         if (masked := _masked(settings, "")) != settings:
             file.write_text(json.dumps(masked, indent=2), encoding="utf-8")
-    for module in (loader, reading, pretrained, tasks):
+    for module in (manifest.LOADER, manifest.READING, manifest.PRETRAINED, manifest.TASKS):
         manifest.copy_module(module, folder)
     (folder / "data").mkdir()
     manifest.write_native_entry(folder)
@@ -71,7 +70,7 @@ def write_manifest(
     """Write and return it. `base` says where the weights of the Transformers model are."""
     is_on_hub = isinstance(base, Revision)
     stored = {
-        "loader": manifest.module_name(pretrained),
+        "loader": manifest.module_name(manifest.PRETRAINED),
         "task": parts.task,
         "model_class": parts.cls.__name__,
         "dtype": _dtype(weights),
@@ -85,12 +84,12 @@ def write_manifest(
     content = {
         "version": manifest.VERSION,
         "format": "transformers",
-        "loader": manifest.module_name(loader),
+        "loader": manifest.module_name(manifest.LOADER),
         "transformers": stored,
         "flavor": _flavor(parts, stored),
         "raw": {
-            "loader": manifest.module_name(tasks),
-            "reader": manifest.module_name(reading),
+            "loader": manifest.module_name(manifest.TASKS),
+            "reader": manifest.module_name(manifest.READING),
             "input": form,
             "output": _output_form(parts),
             "params": _generation_params(parts),

@@ -55,17 +55,11 @@ class RawPath:
 
     def write(self, folder: Path, register: Register) -> None:
         """Add the code that serves it to a started package, and the example if that is wanted."""
-        for module in (reading, serving):
+        for module in (manifest.READING, manifest.SERVING):
             manifest.copy_module(module, folder)
         if register.store_example and self.entry["input"]:
             small = [each for each in self.exchanges if len(each.request) <= _STORED_ROWS]
-            store_example((small or self.exchanges)[0].request, folder)
-
-
-def store_example(request: Any, folder: Path) -> None:
-    """Write a request for the shipper, which makes MLflow's input example of it."""
-    text = json.dumps(request, default=np.ndarray.tolist)
-    (folder / "data" / "example.json").write_text(text, encoding="utf-8")
+            manifest.store_example((small or self.exchanges)[0].request, folder)
 
 
 def prepared_call(module: nn.Module, register: Register, raw: Any, seed: int = 0) -> Call:
@@ -86,8 +80,8 @@ def follow(module: nn.Module, call: Call, register: Register, device: torch.devi
     form = input_form(register)
     floats = {dtype_name(each) for each in call.tensors.values() if each.is_floating_point()}
     entry = manifest.RawEntry(
-        loader=manifest.module_name(serving),
-        reader=manifest.module_name(reading),
+        loader=manifest.module_name(manifest.SERVING),
+        reader=manifest.module_name(manifest.READING),
         input=form,
         output={},
         spread=form is not None and _is_spread(module, _prepared(register, register.example)),

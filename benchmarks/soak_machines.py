@@ -7,6 +7,7 @@ a kill. A machine is a trainer, its shipper and a folder of their own.
 import itertools
 import shutil
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -52,6 +53,17 @@ class Machine:
         """When each epoch began."""
         lines = map(str.split, self.notes.read_text().splitlines())
         return {int(epoch): float(began) for epoch, began in lines}
+
+    @property
+    def is_near_its_end(self):
+        """Then a second job might meet a finished run, and rightly start a new one."""
+        return max(self.epochs) > soak.EPOCHS - 5
+
+    def seconds_since(self, epoch):
+        """What it had trained since that epoch began, without any time that it was suspended."""
+        began = self.epochs
+        lengths = [later - earlier for earlier, later in itertools.pairwise(began.values())]
+        return sum(each >= epoch for each in list(began)[:-1]) * statistics.median(lengths or [0])
 
     def await_training(self):
         wait_for(lambda: self.epochs or not self.trainer.is_alive(), 300)
@@ -104,7 +116,6 @@ class Lane(soak.Soak):
 
     def go_on(self, key, lost, count=1):
         """Start the next machine, unless the lost one got to the end: that would train afresh."""
-        lost_at = time.time()
         lost.lose()
         if runs(self.client, key)[0].info.status == "FINISHED":
             return None
@@ -112,12 +123,8 @@ class Lane(soak.Soak):
         wait_for(lambda: sum(each.trainer.is_alive() for each in machines) < 2, 300)
         machine = max(machines, key=lambda m: (m.trainer.is_alive(), m.trainer.exitcode == 0))
         machine.await_training()
-        if (first := min(machine.epochs, default=None)) is not None and first + 1 in lost.epochs:
-            # What is done again, but for the one epoch that is allowed on top of the interval.
-            last = min(lost_at, max(lost.epochs.values()))
-            self.repeats.append(last - lost.epochs[first + 1])
-        else:
-            self.repeats.append(0)
+        if machine.epochs:  # What is done again, but for one epoch.
+            self.repeats.append(lost.seconds_since(min(machine.epochs) + 1))
         return machine
 
     def kill_all(self, key, machine):
@@ -145,8 +152,12 @@ class Lane(soak.Soak):
 
     def terminate(self, key, machine):
         """machines lost after SIGTERM"""
+        processes = machine.processes()
         machine.trainer.terminate()
         machine.trainer.join()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         return self.go_on(key, machine)
 
     def two_at_once(self, key, machine):
@@ -155,11 +166,12 @@ class Lane(soak.Soak):
 
     def rival(self, key, machine):
         """rivals of a live holder"""
+        if machine.is_near_its_end:
+            return self.go_on(key, machine)
         holder = psutil.Process(machine.trainer.pid)
         holder.suspend()  # So that it does not finish; its shipper lives.
         rival = self.start(key)
-        if len(machine.epochs) < soak.EPOCHS:
-            self.found["rivals that trained beside a holder"] += rival.await_training()
+        self.found["rivals that trained beside a holder"] += rival.await_training()
         rival.lose()
         holder.resume()
         return machine
@@ -176,7 +188,7 @@ class Lane(soak.Soak):
 
     def freeze(self, key, machine):
         """holders back from the dead"""
-        if len(machine.epochs) and max(machine.epochs) > soak.EPOCHS - 5:
+        if machine.is_near_its_end:
             return self.go_on(key, machine)
         machine.signal_all(signal.SIGSTOP)
         successor = self.start(key)

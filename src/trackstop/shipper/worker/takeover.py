@@ -40,6 +40,7 @@ class KeyLookup:
         self._placement = Placement(self._client, self._where, lambda text: None)
         self._local = self._folder.history()
         self._other_settings: Run | None = None
+        self._awaited: str | None = None  # A run whose holder may yet finish it.
 
     def carry_out(self) -> None:
         """Return once the trainer can go on with what is in the folder, or has given up.
@@ -51,6 +52,7 @@ class KeyLookup:
         while not self._context.is_dropped():
             runs = self._candidates()
             if runs and not watch.is_free(runs[0]):
+                self._awaited = runs[0].info.run_id
                 self._announce(runs[0])
             elif self._go_on(runs[0] if runs else None, runs):
                 return
@@ -78,7 +80,8 @@ class KeyLookup:
         if run is None or claim is None:
             return self._local.start is not None or self._create(seen)
         is_finished = finding.has_finished(run)
-        if self._local.start is None and is_finished and not order.extend:
+        was_unfinished = run.info.run_id == self._awaited
+        if self._local.start is None and is_finished and not (order.extend or was_unfinished):
             return self._create(seen)
         if self._is_current(claim) and not order.needs_state:
             return True

@@ -65,7 +65,17 @@ def test_the_readme_ends_with_a_champion(client):
 
 @pytest.mark.parametrize(
     "page",
-    ["loop", "tracking", "rules", "averaging", "mlflow", "resume", "checkpoints", "distributed"],
+    [
+        "loop",
+        "tracking",
+        "rules",
+        "averaging",
+        "mlflow",
+        "resume",
+        "checkpoints",
+        "distributed",
+        "raw-input",
+    ],
 )
 def test_a_pages_code_runs(client, page):
     runs = [namespace["run"] for namespace in run_blocks(f"docs/{page}.md") if "run" in namespace]

@@ -12,6 +12,7 @@ from support.packing import weights_of
 
 import trackstop as ts
 from trackstop.errors import TrackstopError
+from trackstop.registry.clean import clean
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
@@ -105,6 +106,13 @@ def test_weights_in_a_model_can_be_registered_again_and_others_are_kept_too(clie
     again = ts.register_model(wide(), result, ts.Register(name, processor=tokenizer()))
     assert (again.run_id, again.version) == (result.run_id, 2)
     assert_loads(best, model, again)
+
+
+def test_cleaning_old_versions_leaves_a_run_its_weights(client, name):
+    result, _ = train(wide(), name)
+    assert [old.model_id for old in clean(name, keep=0, delete=False)] == [None]
+    client.delete_run(result.run_id)
+    assert all(old.model_id for old in clean(name, keep=0, delete=False))
 
 
 def test_weights_in_a_model_load_from_a_server(server, name):

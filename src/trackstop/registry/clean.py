@@ -51,7 +51,8 @@ def clean(
                 yield OldVersion(version.number, needed[version.number])
                 continue
             gone.add(version.number)
-            model_id = None if _is_shared(client, name, version, gone) else version.model_id
+            is_used = _is_shared(client, name, version, gone) or _holds_weights(client, version)
+            model_id = None if is_used else version.model_id
             why = _delete(client, name, version, model_id) if delete else None
             if why:
                 gone.remove(version.number)
@@ -80,6 +81,16 @@ def _is_shared(client: MlflowClient, name: str, version: Version, gone: set[int]
             is_copy = other.source == f"models:/{name}/{version.number}"
             if stays and (is_copy or other.model_id == version.model_id):
                 return True
+    return False
+
+
+def _holds_weights(client: MlflowClient, version: Version) -> bool:
+    """Whether its logged model has the only copy of the best weights of a run that remains."""
+    if version.run_id and version.model_id:
+        with _unless_gone():
+            run = client.get_run(version.run_id)
+            is_there = run.info.lifecycle_stage == "active"
+            return is_there and version.model_id in run.data.tags.get(names.WEIGHTS, "")
     return False
 
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trackstop.checkpoints.statefile import Shard
 from trackstop.checkpoints.subclasses import put_together, taken_apart
+from trackstop.checkpoints.weights import laid_out_like
 from trackstop.compat.torch import is_hook_table
 from trackstop.optim.optimizers import layers, with_groups
 
@@ -81,7 +83,7 @@ class WholeOptimizer(Optimizer):
     def _load(self, layer: Any, saved: Mapping[str, Any]) -> None:
         added = saved.get(_ADDED, {})
         state = {key: value for key, value in saved.items() if key != _ADDED}
-        state["state"] = _with_slots(state["state"], put_together)
+        state["state"] = _with_slots(state["state"], lambda each: put_together(self._sharded(each)))
         if "own" not in added:
             layer.load_state_dict(state)
         elif added["own"] is not None:
@@ -128,7 +130,14 @@ class WholeOptimizer(Optimizer):
         """As `torch.load` would give it. Counters stay on the host, where they cost no wait."""
         if isinstance(value, Tensor) and value.ndim:
             return value.to(self._weights()[0].device)
-        return value
+        return self._sharded(value)
+
+    def _sharded(self, value: Any) -> Any:
+        """A wrapper's piece of a distributed tensor is laid out like the weights of its shape."""
+        if not isinstance(value, Shard):
+            return value
+        like = next(each for each in self._weights() if list(each.shape) == list(value.shape))
+        return laid_out_like(value, like)
 
 
 class _StandIn(Optimizer):

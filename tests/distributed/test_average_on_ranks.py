@@ -38,8 +38,14 @@ def train(wrap, folder, crash_at=None, **options):
                     raise InterruptedError
                 run.check(val_loss=abs(epoch - 2))
         # As the callbacks do for a framework's checkpoint, which holds whole tensors.
-        average = run._lifecycle.loop.portable_average(gather=True)
-        run._training.averager.load_state_dict(average)
+        with torch.no_grad():
+            trained = model(X)
+            with run.averaged():
+                average = run._lifecycle.loop.portable_average(gather=True)
+            for weight in model.parameters():
+                weight.zero_()
+            run._training.averager.load_state_dict(average)
+            assert torch.equal(model(X), trained)
         with run.averaged(), torch.no_grad():
             assert torch.equal(model(X), outputs[-1])
     with torch.no_grad():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from integrations import lightning_toys, transformers_toys
 from integrations.lightning_toys import Scripted, fit
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from safetensors.torch import load_file
 from support.scripted import warnings_in
 
@@ -65,11 +65,54 @@ def test_lightning_validates_and_keeps_the_average_and_resumes_with_it(tmp_path,
     torch.testing.assert_close(module.scored, ema_at_checks(plain.stepped))
     assert torch.equal(module.net.weight, module.scored[2])
     saved = torch.load(tmp_path / "epoch=1.ckpt")
-    assert torch.equal(saved["state_dict"]["net.weight"], plain.stepped[7])
+    assert torch.equal(saved["state_dict"]["net.weight"], module.scored[1])
 
     resumed, callback = kind(CURVE[2:]), lightning.TrackstopCallback(average=EMA, **offline)
     fit(resumed, callback, max_epochs=4, ckpt_path=tmp_path / "epoch=1.ckpt")
     torch.testing.assert_close(resumed.scored, module.scored[2:], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_lightnings_best_checkpoint_is_the_validated_average(tmp_path, offline, weights_only):
+    module, callback = Recording(CURVE), lightning.TrackstopCallback(average=EMA, **offline)
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss", save_weights_only=weights_only)
+    fit(module, callback, saver, max_epochs=4)
+    saved = torch.load(saver.best_model_path)["state_dict"]
+    assert torch.equal(saved["net.weight"], module.scored[2])
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_leaves_the_weights_alone(tmp_path, offline):
+    class SavesBeforeBackward(Recording):
+        def on_before_backward(self, loss):
+            writes = self.net.weight._version
+            self.trainer.save_checkpoint(tmp_path / "requeued.ckpt")
+            assert self.net.weight._version == writes
+
+    module = SavesBeforeBackward(CURVE)
+    fit(module, lightning.TrackstopCallback(average=EMA, **offline), max_epochs=1)
+    saved = torch.load(tmp_path / "requeued.ckpt")["state_dict"]
+    assert torch.equal(saved["net.weight"], module.stepped[2])
+
+
+def test_a_search_for_the_rate_in_mid_run_leaves_training_and_the_average(tmp_path, offline):
+    class Finder(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 2 and self.optimal_lr is None:
+                stepped = list(module.stepped)
+                self.lr_find(trainer, module)
+                module.stepped = stepped
+
+    def trained(*callbacks):
+        module, finder = Recording(CURVE * 2), Finder(num_training_steps=3, update_attr=False)
+        fit(module, finder, *callbacks, max_epochs=4, default_root_dir=tmp_path)
+        return module
+
+    plain, module = trained(), trained(lightning.TrackstopCallback(average=EMA, **offline))
+    torch.testing.assert_close(module.stepped, plain.stepped, rtol=0, atol=0)
+    torch.testing.assert_close(module.scored[:3], ema_at_checks(plain.stepped)[:3])
 
 
 def test_lightning_gets_the_training_weights_back_when_validation_raises(offline):
@@ -122,7 +165,7 @@ def test_transformers_validates_and_keeps_the_average_and_resumes_with_it(
     torch.testing.assert_close(trainer.scored, ema_at_checks(plain.stepped))
     assert torch.equal(trainer.model.linear.weight, trainer.scored[2])
     moved = shutil.move(tmp_path / "first" / "checkpoint-8", tmp_path / "moved")
-    assert torch.equal(load_file(moved / "model.safetensors")["linear.weight"], plain.stepped[7])
+    assert torch.equal(load_file(moved / "model.safetensors")["linear.weight"], trainer.scored[1])
 
     resumed = built(tmp_path / "second", CURVE[2:], offline)
     resumed.train(resume_from_checkpoint=str(moved))
@@ -132,8 +175,16 @@ def test_transformers_validates_and_keeps_the_average_and_resumes_with_it(
     (moved / "trackstop_average.pt").unlink()
     resumed = built(tmp_path / "third", CURVE[2:], offline)
     resumed.train(resume_from_checkpoint=str(moved))
-    torch.testing.assert_close(resumed.scored, ema_at_checks(plain.stepped[8:]))
+    torch.testing.assert_close(resumed.scored, ema_at_checks(resumed.stepped))
     assert "the average starts anew" in warnings_in(caplog)[0]
+
+
+def test_a_trainer_that_saves_only_the_model_saves_the_validated_average(tmp_path, offline):
+    trainer = built(tmp_path, CURVE, offline, save_strategy="epoch", save_only_model=True)
+    trainer.train()
+    saved = load_file(tmp_path / "checkpoint-12" / "model.safetensors")
+    assert torch.equal(saved["linear.weight"], trainer.scored[2])
+    assert not list(tmp_path.glob("*/trackstop_average.pt"))
 
 
 def test_transformers_gets_the_training_weights_back_when_evaluation_raises(tmp_path, offline):

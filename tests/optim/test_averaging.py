@@ -93,10 +93,10 @@ class Unusual(nn.Module):
         self.lazy = nn.LazyLinear(2)
         self.transitions = nn.Parameter(torch.tensor([0.0, 1.0, -math.inf]))
         self.register_buffer("mask", torch.tensor([0.0, -math.inf, 0.0]))
-        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("running_total", torch.zeros(()))
 
     def forward(self, x):
-        self.calls += self.training
+        self.running_total += self.training
         scores = self.alias(self.tied(self.first(x))) + self.transitions + self.mask / 2
         return self.lazy(scores.softmax(1) + x)
 
@@ -144,7 +144,7 @@ def test_only_weights_and_running_statistics_are_averaged(offline):
     with ts.track(model, optimizer, average=EMA, **offline) as run:
         history = stepped(model, optimizer, 9)
         average = average_in(run, model)
-    assert average.pop("calls") == 9
+    assert average.pop("running_total") == 9
     assert_near(average, ema_of(history, 0.8))
 
 

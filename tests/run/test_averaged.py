@@ -37,7 +37,7 @@ def test_the_registered_model_is_the_validated_average(client, name, caplog, com
     assert client.get_run(run.result.run_id).data.params["average"] == "Average"
 
 
-def test_a_score_from_before_the_block_keeps_the_weights_that_earned_it(offline):
+def test_a_score_from_before_the_block_keeps_the_weights_that_earned_it(offline, caplog):
     model, optimizer = build()
     with ts.track(model, optimizer, average=ts.Average(), **offline) as run:
         step(model, optimizer, 20)
@@ -45,6 +45,8 @@ def test_a_score_from_before_the_block_keeps_the_weights_that_earned_it(offline)
         with run.averaged():
             run.check(val_loss=loss)
     assert evaluate(model) == loss
+    (warning,) = warnings_in(caplog)
+    assert "Validate inside the block" in warning
 
 
 def test_misuse_is_an_error_with_the_fix(offline):
@@ -199,9 +201,10 @@ def test_other_loops_resume_bit_for_bit(offline, loop):
         assert_same(resumed, whole)
 
 
-def test_a_checkpoint_of_ones_own_carries_the_average(offline):
+@pytest.mark.parametrize("when", [(4, "start"), (3, "after")], ids=["outside", "in the block"])
+def test_a_checkpoint_of_ones_own_carries_the_average(offline, when):
     def save(seen, epoch, moment):
-        if (epoch, moment) == (4, "start"):
+        if (epoch, moment) == when:
             states = [each.state_dict() for each in (seen.model, seen.optimizer, seen.run)]
             torch.save([*states, torch.get_rng_state()], file)
 
@@ -215,6 +218,7 @@ def test_a_checkpoint_of_ones_own_carries_the_average(offline):
     with pytest.raises(CrashError), run:
         torch.set_rng_state(random_state)
         step(model, optimizer, 18)
+        assert_same(model, whole.trained[4])
         assert_same(average_in(run, model), whole.validated[4])
         raise CrashError
 

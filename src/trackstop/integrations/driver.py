@@ -112,8 +112,13 @@ class Driver:
             return _lifecycle(self.last_run).loop.portable_average()
         return None
 
+    def return_to_average(self, average: Mapping[str, Any] | None) -> None:
+        """Undo `average` while the run goes on, once the model has its checkpoint's weights."""
+        if self.run and average and (averager := _lifecycle(self.run).loop.options.averager):
+            averager.load_state_dict(average)
+
     def averaged(self) -> AbstractContextManager[None]:
-        """A block for a validation: with `average=`, the model holds the average in it."""
+        """A block for a validation or a checkpoint: with `average=`, the model holds it in here."""
         return self.run.averaged() if self.run and self.options.get("average") else nullcontext()
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trackstop.compat.lightning import logged_hyperparameters
 from trackstop.errors import require
 from trackstop.events import Result
-from trackstop.integrations.driver import Driver
+from trackstop.integrations.driver import Driver, overridden
 from trackstop.integrations.extras import needs
 from trackstop.integrations.missing_monitor import MissingMonitor
 from trackstop.integrations.options import CallbackOptions
@@ -63,7 +63,7 @@ class TrackstopCallback(EarlyStopping):
         self._driver = Driver({"monitor": "val_loss", **options}, resume)
         self.monitor = self._driver.options["monitor"]
         self._missing_monitor = MissingMonitor(options)
-        self._holds_swa_average = False
+        self._holds_swa_average = self._in_training_step = False
         self._undo = ExitStack()
         self._validation = ExitStack()  # Open while the module holds its average.
         self._logger: SharedLogger | None = None
@@ -95,7 +95,9 @@ class TrackstopCallback(EarlyStopping):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have this `fit` go on with the checkpoint's run."""
-        if not self._driver.run:  # Lightning's tuners put back a checkpoint of the run itself.
+        if self._driver.run:  # Lightning's tuners put back a checkpoint of the run itself.
+            self._driver.return_to_average(state_dict.get("average"))
+        else:
             self._driver.load(state_dict)
         if self._logger and self._driver.loaded:
             self._logger.return_to(self._driver.checkpoint_logger_run)
@@ -135,6 +137,8 @@ class TrackstopCallback(EarlyStopping):
         if register and model is pl_module and options["register"].example is None:
             self._probe = InputProbe(pl_module, wrapped=trainer.model is not pl_module)
             self._undo.callback(self._probe.close)
+        if self._driver.options.get("average"):
+            self._save_average_in_checkpoints(trainer)
         if not self._logger:
             listen_to_logs(trainer, self._driver, self._undo)
         self.on_train_epoch_start(trainer, pl_module)  # A resume within an epoch skips it.
@@ -145,8 +149,13 @@ class TrackstopCallback(EarlyStopping):
         if self._driver.reach(trainer.current_epoch, limit):
             trainer.should_stop = True
 
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
+        """Until the step ends, a backward pass may still need the weights as they are."""
+        self._in_training_step = True
+
     def on_train_batch_end(self, *_: object, **__: object) -> None:
         """After the first step, show the packager the module's inputs."""
+        self._in_training_step = False
         if probe := self._probe:
             self._probe = None
             if (inputs := probe.inputs()) and (best_model := self._best_model()):
@@ -159,6 +168,7 @@ class TrackstopCallback(EarlyStopping):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Remember the monitor's value from before this validation, and put in the average."""
+        self._in_training_step = False  # A step that the module skips has no end.
         self._old_monitor = trainer.callback_metrics.get(self.monitor)
         self._validation.enter_context(self._driver.averaged())
 
@@ -172,7 +182,7 @@ class TrackstopCallback(EarlyStopping):
         if trainer.state.fn == "validate":
             self._record_afterwards(trainer, "validate/")
         self._unchecked = self._driver.end_validation()
-        with self._validation:  # Checkpoints come next, and must have the training weights.
+        with self._validation:
             if self._unchecked is not None:
                 self._check_if_new(trainer)
 
@@ -215,6 +225,16 @@ class TrackstopCallback(EarlyStopping):
         if places and trainer.early_stopping_callback is self:
             others.insert(places[0] + 1, self)
             trainer.callbacks = others  # type: ignore[attr-defined]  # The old list is in use.
+
+    def _save_average_in_checkpoints(self, trainer: Trainer) -> None:
+        """A checkpoint is ranked by the average's score, so it must load as the average."""
+        save_checkpoint = trainer.save_checkpoint
+
+        def save_average(*args: Any, **kwargs: Any) -> None:
+            with nullcontext() if self._in_training_step else self._driver.averaged():
+                save_checkpoint(*args, **kwargs)
+
+        self._undo.enter_context(overridden(trainer, "save_checkpoint", save_average))
 
     def _check_if_new(self, trainer: Trainer) -> None:
         """Make a check if the monitor has been logged again."""

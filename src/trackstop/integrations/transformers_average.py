@@ -1,4 +1,8 @@
-"""The average in a Trainer's checkpoints, whose entries for callbacks cannot hold tensors."""
+"""A Trainer's checkpoints with `average=`.
+
+One is ranked by the average's score, so its model is the average. What a resume needs instead goes
+into a file beside it, since the Trainer's entries for callbacks cannot hold tensors.
+"""
 
 import logging
 from contextlib import ExitStack
@@ -32,20 +36,26 @@ def keep_in_checkpoints(driver: Driver, trainer: Trainer | None, undo: ExitStack
         )
     if driver.loaded:
         _load(driver)
-    if (method := checkpoint_method(trainer)) is None or trainer.args.save_only_model:
+    if (method := checkpoint_method(trainer)) is None:
         return
     save_checkpoint = getattr(trainer, method)
 
     def save_with_average(model: torch.nn.Module, trial: Any, **options: Any) -> None:
-        average = driver.average()
-        if trainer.args.should_save:
-            folder = checkpoint_folder(trainer, trial)
-            folder.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / _FILE) as draft:
-                torch.save(average, draft)
-        save_checkpoint(model, trial, **options)
+        with driver.averaged():
+            if not trainer.args.save_only_model:
+                _save(driver, trainer, trial)
+            save_checkpoint(model, trial, **options)
 
     undo.enter_context(overridden(trainer, method, save_with_average))
+
+
+def _save(driver: Driver, trainer: Trainer, trial: Any) -> None:
+    average = driver.average()
+    if trainer.args.should_save:
+        folder = checkpoint_folder(trainer, trial)
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / _FILE) as draft:
+            torch.save(average, draft)
 
 
 def _load(driver: Driver) -> None:
@@ -54,4 +64,8 @@ def _load(driver: Driver) -> None:
     if folder and (folder / _FILE).is_file():
         driver.load({**driver.loaded, "average": torch.load(folder / _FILE, weights_only=True)})
     else:
-        _log.warning("trackstop: the checkpoint has no %s, so the average starts anew.", _FILE)
+        _log.warning(
+            "trackstop: the checkpoint has no %s, so training goes on from its average, and the "
+            "average starts anew.",
+            _FILE,
+        )

@@ -11,16 +11,19 @@ from trackstop.compat.torch import inner_tensors, lerp_all
 from trackstop.model.shards import is_sharded, local
 from trackstop.model.unwrap import plain_key, unwrap
 
+_STATISTICS = ("running_mean", "running_var")
+
 
 def averageable(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters of `model`, frozen or not, and its running statistics, by their plain names.
+    """The parameters of `model`, frozen or not, and its norms' statistics, by their plain names.
 
-    Other buffers are masks, queues, counters and the like, whose mean would be none of those.
+    Any other buffer may be a mask, a queue or a total, whose mean would be none of those. If it is
+    a statistic after all, its present value is a sound one for the average too.
     """
     module = unwrap(model)
     tensors: list[tuple[str, Tensor]] = list(module.named_parameters())
     for name, buffer in module.named_buffers():
-        if name.rpartition(".")[2].startswith("running_"):
+        if name.rpartition(".")[2] in _STATISTICS:
             tensors.append((name, buffer))
     return {plain_key(name): each for name, each in tensors if has_plain_values(each)}
 
@@ -129,17 +132,14 @@ class AveragedTensors:
         """The averages themselves."""
         return dict(self._averages)
 
-    @torch.no_grad()
     def whole(self, live: Mapping[str, Tensor], *, gather: bool) -> dict[str, Tensor]:
         """Copies on the CPU. Shards are left out, unless every rank asks to `gather` them."""
-        copies = {}
-        for name, values, average in self._pairs(live):
-            if not is_sharded(live[name]):
-                copies[name] = average.to("cpu", copy=True)
-            elif gather:
-                shard = Shard(average.to(values.device), live[name].shape, ())
-                copies[name] = laid_out_like(shard, live[name]).full_tensor().to("cpu", copy=True)
-        return copies
+        averages = {name: average for name, _, average in self._pairs(live)}
+        return _whole_copies(averages, live, gather)
+
+    def whole_values(self, live: Mapping[str, Tensor], *, gather: bool) -> dict[str, Tensor]:
+        """As `whole`, but of the tensors in `live` that have an average."""
+        return _whole_copies({name: values for name, values, _ in self._pairs(live)}, live, gather)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -147,11 +147,9 @@ class AveragedTensors:
         """Undo `state_dict` or `whole`."""
         self._averages = {}
         for name, average in stored.items():
-            if (tensor := live.get(name)) is None:
-                continue
-            if average.shape != local(tensor).shape:
-                average = local(laid_out_like(average, tensor))
-            self._averages[name] = average.to(*self._place_for(tensor), copy=True)
+            if (tensor := live.get(name)) is not None:
+                piece = _own_piece(average, tensor)
+                self._averages[name] = piece.to(*self._place_for(tensor), copy=True)
 
     def _place_for(self, values: Tensor) -> tuple[torch.device, torch.dtype]:
         dtype = values.dtype if values.dtype.itemsize >= 4 else torch.float32
@@ -167,3 +165,30 @@ class AveragedTensors:
         sparse = {name: each for name, each in live.items() if id(each) in self._sparse}
         for _, values, average in self._pairs(sparse):
             average.masked_fill_((values == 0).to(average.device), 0)
+
+
+@torch.no_grad()
+def put_values(stored: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
+    """Undo `AveragedTensors.whole_values`."""
+    for name, values in stored.items():
+        if (tensor := live.get(name)) is not None:
+            local(tensor).copy_(_own_piece(values, tensor))
+
+
+@torch.no_grad()
+def _whole_copies(
+    pieces: Mapping[str, Tensor], live: Mapping[str, Tensor], gather: bool
+) -> dict[str, Tensor]:
+    copies = {}
+    for name, piece in pieces.items():
+        tensor = live[name]
+        if not is_sharded(tensor):
+            copies[name] = piece.to("cpu", copy=True)
+        elif gather:
+            shard = Shard(piece.to(tensor.device), tensor.shape, ())
+            copies[name] = laid_out_like(shard, tensor).full_tensor().to("cpu", copy=True)
+    return copies
+
+
+def _own_piece(stored: Tensor, live: Tensor) -> Tensor:
+    return stored if stored.shape == local(live).shape else local(laid_out_like(stored, live))

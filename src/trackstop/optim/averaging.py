@@ -13,7 +13,7 @@ from trackstop.errors import TrackstopError, require, require_number
 from trackstop.model.modes import in_mode
 from trackstop.model.shards import reshard
 from trackstop.optim.average_loads import LoadWatch
-from trackstop.optim.average_tensors import AveragedTensors, averageable
+from trackstop.optim.average_tensors import AveragedTensors, averageable, put_values
 from trackstop.optim.average_window import Window
 from trackstop.optim.optimizers import layers
 from trackstop.optim.steps import StepObserver
@@ -151,12 +151,25 @@ class Averager:
         }
 
     def portable_state(self, *, gather: bool) -> dict[str, Any]:
-        """`state_dict` as a copy on the CPU. Shards are left out unless all ranks `gather` them."""
-        state = self.state_dict()
-        return state | {"tensors": self._tensors.whole(averageable(self._model), gather=gather)}
+        """`state_dict` as a copy on the CPU. Shards are left out unless all ranks `gather` them.
+
+        While the model holds the average, its own state lacks the training weights, so this has
+        them too.
+        """
+        with_training_weights = self.is_in_model
+        with self.set_aside():
+            state = self.state_dict()
+            live = averageable(self._model)
+            state["tensors"] = self._tensors.whole(live, gather=gather)
+            if with_training_weights:
+                state["training"] = self._tensors.whole_values(live, gather=gather)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Undo `state_dict` or `portable_state`."""
+        """Undo `state_dict` or `portable_state`, whose training weights go into the model."""
+        if "training" in state:
+            with self._writing_weights():
+                put_values(state["training"], averageable(self._model))
         live = averageable(self._model)
         self._loads.take()
         self._window.load_state_dict(state["window"])

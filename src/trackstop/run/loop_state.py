@@ -138,7 +138,7 @@ class LoopState:
     def portable_average(self, *, gather: bool = False) -> dict[str, Any] | None:
         """The average for a checkpoint of the user's. Shards need every rank to `gather` them."""
         averager = self.options.averager
-        with self._training_weights():
+        with self.signals.deferred():
             return averager.portable_state(gather=gather) if averager else None
 
     @contextmanager

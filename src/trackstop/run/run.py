@@ -189,7 +189,8 @@ class Run(Tracker):
         """The run's identity and counters as plain data, for a checkpoint that is not trackstop's.
 
         It can be taken after the block too. Only rank 0's can be loaded. It holds no weights, but
-        with `average=` a copy of their average, unless that is sharded.
+        with `average=` a copy of their average, unless that is sharded. Inside `averaged` it also
+        has the training weights, which the model gets back when the loaded run is entered.
 
         Example:
             >>> torch.save(run.state_dict(), "run.pt")  # doctest: +SKIP
@@ -227,9 +228,9 @@ class Run(Tracker):
         )
         self._in_block = True
         try:
-            self._lifecycle.start(has_block=has_block)
             if self._training.averager and self._restored and "average" in self._restored:
                 self._training.averager.load_state_dict(self._restored["average"])
+            self._lifecycle.start(has_block=has_block)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise

@@ -43,6 +43,10 @@ _SWAPPED_UNEXPECTEDLY = (
     "The weights that were validated had been replaced by the time of their check, and could not "
     "be kept. Those of later checks are; calling run.check before replacing them is always safe."
 )
+_NOT_THE_AVERAGE = (
+    "The model was validated before run.averaged() and not in it, so this check scores and keeps "
+    "the training weights, and average= has no effect. Validate inside the block."
+)
 _SWAPPED_IN_COMPILED_CODE = (
     "The weights that compiled code validated had been replaced by the time of their check, and "
     "could not be kept. Track the compiled model, or call run.check before replacing them."
@@ -302,6 +306,8 @@ class ValidationWatch:
             validated.weights = self._weights.reader()
             if validated.weights is None:
                 validated.doubt, validated.is_lost = _SWAPPED_UNEXPECTEDLY, True
+            elif self._was_swapped:
+                validated.doubt = _NOT_THE_AVERAGE
             return
         self._at_last_check = WeightSample(self._trained)
         validated.attributes = None

@@ -139,7 +139,7 @@ def test_a_process_exits_cleanly_right_after_a_large_run(tmp_path):
 @cuda
 @pytest.mark.parametrize("headroom", [0.0, 1.0], ids=["on the device", "through pinned memory"])
 def test_a_gpu_snapshot_is_not_torn_by_later_steps(tmp_path, monkeypatch, headroom):
-    monkeypatch.setattr("trackstop.checkpoints.snapshot._DEVICE_HEADROOM", headroom)
+    monkeypatch.setattr("trackstop.checkpoints.gpu._HEADROOM", headroom)
     model = nn.ParameterList(torch.zeros(2**22, device="cuda") for _ in range(16))
     before = torch.cuda.memory_allocated()
     with ts.track(model, offline=True, directory=tmp_path) as run, torch.no_grad():

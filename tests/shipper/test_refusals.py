@@ -14,6 +14,7 @@ from support.delivered import assert_whole, folder_in, is_caught_up, points, run
 from support.servers import wait_for
 
 import trackstop as ts
+from trackstop.shipper import processes
 from trackstop.store import names
 
 FOR_EVER = 3600  # With this timeout, a test ends only if exit sees that waiting is of no use.
@@ -156,3 +157,16 @@ def test_a_name_that_the_registry_refuses_leaves_a_logged_model(proxy, via, remo
     assert run.info.status == "FINISHED"
     assert f"models:/{run.data.tags[names.MODEL_ID]}" in result.note
     assert len(warned("The registry refused")) == 1
+
+
+@pytest.mark.parametrize("code", ["QUOTA_EXCEEDED", "FEATURE_DISABLED", "ENDPOINT_NOT_FOUND"])
+def test_a_refusal_for_good_is_told_once_and_not_tried_for_ever(
+    proxy, via, remote, directory, name, warned, code
+):
+    refusal = faults.status(400, {"error_code": code, "message": "No more runs."})
+    with proxy.inject(refusal, on="runs/create"):
+        assert not train(name, timeout=3600, **via).synced
+        wait_for(lambda: not processes.underway())
+    assert len(warned("No more runs")) == 2  # When it happens, and at the exit.
+    ts.sync(directory)
+    assert_whole(remote, name)

@@ -63,7 +63,7 @@ def test_sixteen_trainings_at_once_are_each_registered(team, team_server, s3, na
     for index, run_id in enumerate(run_ids):
         assert points(team, run_id, "train_loss") == [(step, index) for step in range(200)]
         assert points(team, run_id, "val_loss") == [(i, index + abs(i - 10)) for i in range(20)]
-        assert len(stored(s3, f"{run_id}/artifacts/{names.CHECKPOINT}")) == 1
+        assert len(stored(s3, f"{run_id}/artifacts/checkpoint/best.safetensors")) == 1
     assert ts.promote(name, tracking_uri=team_server).version == numbers[0]
     model = torch.nn.Linear(2, 1)
     ts.load_weights(model, f"models:/{name}/{numbers[7]}", tracking_uri=team_server)

@@ -28,6 +28,7 @@ from trackstop.store import names
 from trackstop.store.connection import connect
 from trackstop.store.failures import brief
 from trackstop.store.holders import current_claim
+from trackstop.store.registries import versions_of
 from trackstop.store.uris import redact
 
 
@@ -141,7 +142,7 @@ def _resolve(client: MlflowClient, source: str) -> tuple[str, dict[str, str]]:
         return path.partition("/")[0], {}
     name, slash, number = path.partition("/")
     if slash and number == "latest":
-        latest = client.get_registered_model(name).latest_versions or []
+        latest = client.get_registered_model(name).latest_versions or versions_of(client, name)
         number = str(max((int(each.version) for each in latest), default=1))
     if number.startswith(f"{in_model.FOLDER}/"):  # It is a result's `checkpoint`.
         path, slash = name, ""

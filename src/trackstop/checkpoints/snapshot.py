@@ -4,18 +4,16 @@ import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import torch
 
+from trackstop.checkpoints import gpu
 from trackstop.checkpoints.statefile import Tensors, identity, on_host, pack, unpack
 from trackstop.compat.torch import copy_all
 from trackstop.system.free_memory import available_bytes
 
-# A copy stays on a GPU only if this share of the GPU is still free beside two such copies.
-_DEVICE_HEADROOM = 0.25
 # New buffers take at most this share of the free memory, since training needs more than a check.
 _MEMORY_SHARE = 0.5
 _NEGLIGIBLE_BYTES = 2**24
@@ -56,15 +54,13 @@ class Snapshot:
         self._require_room(live)
         for device, places in self._places_by_device.items():
             sources = [live[place] for place in places]
-            if device.type != "cuda":
+            if not gpu.holds(device):
                 copy_all(self._buffers_for(places, sources), sources)
                 continue
-            staged = _copy_on_device(sources)
+            staged = gpu.copy_on_device(sources)
             if not staged:
                 copy_all(self._buffers_for(places, sources), sources, non_blocking=True)
-            copied = torch.cuda.Event(blocking=True)
-            copied.record(torch.cuda.current_stream(device))
-            self._in_flight.append((copied, places, staged))
+            self._in_flight.append((gpu.mark(device), places, staged))
 
     @classmethod
     def without_copy(cls, state: object) -> "Snapshot":
@@ -100,11 +96,7 @@ class Snapshot:
                 copied, places, staged = self._in_flight[-1]
                 copied.synchronize()
                 if staged:
-                    # This thread's own device is GPU 0, on which no context must be made.
-                    stream = torch.cuda.Stream(staged[0].device)
-                    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-                        copy_all(self._buffers_for(places, staged), staged, non_blocking=True)
-                        stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+                    gpu.copy_to_host(self._buffers_for(places, staged), staged)
                 self._in_flight.pop()
         return {
             name: self._buffers[place]
@@ -150,27 +142,9 @@ class Snapshot:
 
 
 def _allocate(like: torch.Tensor) -> torch.Tensor:
-    if like.is_cuda:
-        with suppress(RuntimeError):  # The system limits how much can be pinned.
-            return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+    if gpu.holds(like.device) and (buffer := gpu.pinned_like(like)) is not None:
+        return buffer
     try:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
-
-
-def _copy_on_device(sources: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies on the sources' GPU; none if training, at its peak so far, might need the room."""
-    device, size = sources[0].device, sum(source.nbytes for source in sources)
-    free, total = torch.cuda.mem_get_info(device)
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    spare = free + stats["reserved_bytes"]["all"]["current"]
-    spare -= stats["allocated_bytes"]["all"]["peak"]
-    if spare < 2 * size + _DEVICE_HEADROOM * total:
-        return []
-    try:
-        copies = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in sources]
-    except torch.OutOfMemoryError:
-        return []
-    copy_all(copies, sources)
-    return copies

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from trackstop.checkpoints import statefile
+from trackstop.checkpoints import gpu, statefile
 from trackstop.checkpoints.files import Checkpoint, Details, Kind
 from trackstop.checkpoints.frozen import FrozenPart, FrozenWeights
 from trackstop.checkpoints.snapshot import Snapshot
@@ -138,6 +138,7 @@ class CheckpointWriter:
             abandoned = bool(self._writing)  # By a further Ctrl-C.
         if not abandoned:  # Freeing tensors while the interpreter exits would abort the process.
             self._thread.join()
+            gpu.release_pinned()
 
     def _drop_superseded(self, kind: Kind) -> None:
         """Drop the waiting writes that a new one of `kind` makes needless."""

@@ -158,17 +158,22 @@ def artifact_uploader(location: str, uri: str) -> Callable[[str, str | None], No
     The client's public uploads take a whole folder or a run, and keep to the store's URI and
     login with which they first reached that run.
     """
-    repository = _repository(location, uri, "an upload that fails starts again with its first file")
+    repository = artifact_repository(
+        location, uri, "an upload that fails starts again with its first file"
+    )
     return repository.log_artifact if repository else None
 
 
 def artifact_remover(location: str, uri: str) -> Callable[[str], None] | None:
     """A function that deletes a path under the artifact URI `location`; None if unknown."""
-    repository = _repository(location, uri, "older checkpoints stay among a run's artifacts")
+    repository = artifact_repository(
+        location, uri, "older checkpoints stay among a run's artifacts"
+    )
     return repository.delete_artifacts if repository else None
 
 
-def _repository(location: str, uri: str, consequence: str) -> Any:
+def artifact_repository(location: str, uri: str, consequence: str) -> Any:
+    """MLflow's repository of the artifact URI `location`; None if unknown."""
     found = _find_all(
         consequence,
         "mlflow.store.artifact.artifact_repository_registry.get_artifact_repository",
@@ -178,6 +183,17 @@ def _repository(location: str, uri: str, consequence: str) -> Any:
         return None
     repository_at, with_profile = found
     return repository_at(with_profile(location, uri), tracking_uri=uri)
+
+
+def databricks_login() -> dict[str, str]:
+    """The variables that give a child process the login of the notebook or job that this is."""
+    consequence = "a notebook must set DATABRICKS_HOST and DATABRICKS_TOKEN itself"
+    found = _find_all(consequence, "mlflow.utils.databricks_utils.get_databricks_env_vars")
+    try:
+        variables: dict[str, str] = found[0]("databricks") if found else {}
+    except Exception:  # Delivery then says that the login is missing.
+        return {}
+    return {name: value for name, value in variables.items() if "DATABRICKS" in name}
 
 
 def sql_store() -> SqlStore | None:

@@ -300,6 +300,12 @@ def copy_all(
         target.copy_(source, non_blocking=non_blocking)
 
 
+def free_pinned_memory() -> None:
+    """Empty the cache of pinned memory, for which torch has no public function."""
+    if empty_cache := getattr(torch._C, "_host_emptyCache", None):
+        empty_cache()
+
+
 def add_all(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:
     """Add `alpha` times each term to its target, in place."""
     if foreach_add := getattr(torch, "_foreach_add_", None):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +17,7 @@ from trackstop.journal.file import read_records
 from trackstop.journal.history import History
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Address, Start
+from trackstop.system.files import once_closed
 
 FETCHED_JOURNAL = "journal.fetched"
 
@@ -194,7 +196,7 @@ class RunFolder:
                     is_kept = delivered.can_be_extended and _CHECKPOINT.fullmatch(child.name)
                     if child.is_dir() and child not in shippers and not is_kept:
                         shutil.rmtree(child, ignore_errors=True)
-                self.journal.unlink(missing_ok=True)
+                once_closed(partial(self.journal.unlink, missing_ok=True))
         finally:
             lock.release()
 

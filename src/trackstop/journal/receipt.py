@@ -45,6 +45,7 @@ class Receipt(Struct):
         position: The furthest that this folder has claimed for itself in MLflow.
         stored_steps: If the run was taken over from a later journal, the highest step that each
             metric had by then.
+        ignores_case: Whether the store has turned out to take keys for one that differ in case.
     """
 
     format: int = FORMAT
@@ -60,6 +61,7 @@ class Receipt(Struct):
     history: History | None = None
     position: Position | None = None
     stored_steps: dict[str, int] = field(default_factory=dict)
+    ignores_case: bool = False
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from trackstop.errors import TrackstopError, require
 from trackstop.registry.moves import Move
 from trackstop.registry.versions import Version, Versions
+from trackstop.store import unity
 from trackstop.store.queries import finite
 from trackstop.store.uris import redact
 
@@ -20,6 +21,7 @@ _HISTORY = re.compile(r"trackstop\.history\.([\w-]+)\.(\d+)\.v\d+")
 _PENDING = "trackstop.pending."
 # The newest version that a promoter has seen while the alias was where the history has it.
 _SEEN = "trackstop.seen."
+_SPARE_TAGS = 8  # For the next moves, for promoters who wait their turn, and for users.
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Alias:
     @classmethod
     def read(cls, client: MlflowClient, model: str, name: str) -> "Alias":
         """Fetch the alias `name` of `model`."""
-        return cls.of(read_model(client, model), name)
+        in_any_case = isinstance(client, unity.UnityCatalogClient)
+        return cls.of(read_model(client, model), name.lower() if in_any_case else name)
 
     @classmethod
     def of(cls, stored: RegisteredModel, name: str) -> "Alias":
@@ -85,9 +88,11 @@ class Alias:
     def timeline(self) -> list[Move]:
         """Every move, with those by hand that show only as a gap in the record."""
         moves: list[Move] = []
-        for _, move in self.moves:
+        serials = {serial for serial, _ in self.moves}
+        for serial, move in self.moves:
             expected = moves[-1].version if moves else None
-            if move.previous != expected:
+            follows_dropped_move = serial > 1 and serial - 1 not in serials
+            if move.previous != expected and not follows_dropped_move:
                 moves.append(_by_hand(move.previous, expected))
             moves.append(move)
         return [*moves, self.unrecorded] if self.unrecorded else moves
@@ -106,12 +111,14 @@ class Alias:
 
     def announce(self, client: MlflowClient, move: Move) -> None:
         """Say which move is about to be made."""
-        client.set_registered_model_tag(self.model, _PENDING + self.name, move.as_tag())
+        if isinstance(client, unity.UnityCatalogClient):
+            self._make_room(client)
+        client.set_registered_model_tag(self.model, _PENDING + self.name, _as_tag(client, move))
 
     def record(self, client: MlflowClient, move: Move) -> None:
         """Append `move` to the history."""
-        key = f"trackstop.history.{self.name}.{self._next_serial:04}.v{move.version or 0}"
-        client.set_registered_model_tag(self.model, key, move.as_tag())
+        key = _history_key(self.name, self._next_serial, move)
+        client.set_registered_model_tag(self.model, key, _as_tag(client, move))
         with suppress(MlflowException):  # There may be none, and one that stays does no harm.
             client.delete_registered_model_tag(self.model, _PENDING + self.name)
 
@@ -155,6 +162,17 @@ class Alias:
         """The latest rollback or move by hand that was made after `version` was registered."""
         return next((move for move in self._overrulings if move.came_after(version)), None)
 
+    def _make_room(self, client: MlflowClient) -> None:
+        """Drop the oldest moves where tags are few: promotions first, since they veto nothing."""
+        old = [
+            (move.action != "promote", move.at or "", _history_key(each.name, serial, move))
+            for each in self.all_of(self.stored)
+            for serial, move in each.moves[:-1]
+        ]
+        excess = len(self.stored.tags) + _SPARE_TAGS - unity.MOST_TAGS
+        for _, _, key in sorted(old)[: max(excess, 0)]:
+            client.delete_registered_model_tag(self.model, key)
+
     @cached_property
     def _overrulings(self) -> list[Move]:
         return [move for move in reversed(self.timeline) if move.action != "promote"]
@@ -194,6 +212,15 @@ def require_alias(alias: str) -> None:
     ok = isinstance(alias, str) and re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]{1,200}", alias)
     expected = "up to 200 letters, digits, '_' and '-', other than 'latest' and 'v<number>'"
     require(bool(ok), "alias", alias, expected)
+
+
+def _history_key(alias: str, serial: int, move: Move) -> str:
+    return f"trackstop.history.{alias}.{serial:04}.v{move.version or 0}"
+
+
+def _as_tag(client: MlflowClient, move: Move) -> str:
+    is_short = isinstance(client, unity.UnityCatalogClient)
+    return move.as_tag(unity.LONGEST_TAG) if is_short else move.as_tag()
 
 
 def _by_hand(version: int | None, previous: int | None) -> Move:

@@ -14,6 +14,7 @@ from trackstop.registry.versions import Version, Versions
 from trackstop.store import failures, names
 from trackstop.store.connection import connect, every
 from trackstop.store.queries import matching, plain_errors
+from trackstop.store.unity import UnityCatalogClient
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def _needed(client: MlflowClient, name: str) -> dict[int, str]:
 
 def _is_shared(client: MlflowClient, name: str, version: Version, gone: set[int]) -> bool:
     """Whether a version that stays, such as a copy under another name, has the same files."""
+    if isinstance(client, UnityCatalogClient):  # Each of its versions has a copy of its own.
+        return False
     queries = [matching("source_path", version.source)]
     queries.append(matching("source_path", f"models:/{name}/{version.number}"))
     if version.run_id:

@@ -17,6 +17,7 @@ from trackstop.errors import TrackstopError
 from trackstop.registry.versions import Versions
 from trackstop.store.connection import default_setting
 from trackstop.store.failures import brief
+from trackstop.store.registries import files_of
 
 if TYPE_CHECKING:
     from mlflow.pyfunc import PyFuncModel
@@ -66,17 +67,16 @@ def loaded(versions: Versions, number: int) -> Iterator["PyFuncModel"]:
 def _fetching(versions: Versions, number: int) -> Iterator[str]:
     """Yield the artifact URI of a version, and explain any failure to use it."""
     client = versions.client
-    location = client.get_model_version_download_uri(versions.name, str(number))
-    if location.startswith("models:/m-"):
-        location = client.get_logged_model(location.removeprefix("models:/")).artifact_location
-    try:
-        with default_setting(_PROGRESS_BAR, "false"):
-            yield location
-    except Exception as error:  # Each artifact store and each flavor has exceptions of its own.
-        raise TrackstopError(
-            f"The files of version {number} cannot be loaded ({brief(error, client.tracking_uri)})."
-            " Get access to them and install what they need, or name a version and force it."
-        ) from error
+    with files_of(client, versions.name, number) as location:
+        try:
+            with default_setting(_PROGRESS_BAR, "false"):
+                yield location
+        except Exception as error:  # Each artifact store and each flavor has exceptions of its own.
+            why = brief(error, client.tracking_uri)
+            raise TrackstopError(
+                f"The files of version {number} cannot be loaded ({why}). Get access to them and "
+                "install what they need, or name a version and force it."
+            ) from error
 
 
 class _OwnCode:

@@ -16,7 +16,7 @@ Action = Literal["promote", "rollback", "by hand"]
 Scores = dict[int, dict[str, float]]
 """By version, the value of each metric."""
 
-_LONGEST_TAG = 5000  # The column in MLflow's database.
+LONGEST_TAG = 5000  # The column in MLflow's database.
 _USER_VARIABLES = ("MLFLOW_TRACKING_USERNAME", "GITHUB_ACTOR", "GITLAB_USER_LOGIN")
 
 
@@ -60,15 +60,17 @@ class Move:
         except msgspec.DecodeError:
             raise TrackstopError(f"The model's tag {key} is damaged: mend or delete it.") from None
 
-    def as_tag(self) -> str:
-        """JSON that fits a tag: the last metrics go first, and then the end of the sentence."""
+    def as_tag(self, longest: int = LONGEST_TAG) -> str:
+        """JSON that fits a tag: the last metrics go first, and then the ends of the sentences."""
         move = self
-        while len(text := json.dumps(asdict(move), ensure_ascii=False)) > _LONGEST_TAG:
+        while len(text := json.dumps(asdict(move), ensure_ascii=False)) > longest:
             if most := max(map(len, move.scores.values()), default=0):
                 fewer = {v: dict([*each.items()][: most // 2]) for v, each in move.scores.items()}
                 move = replace(move, scores=fewer)
             elif move.why:
                 move = replace(move, why=move.why[: len(move.why) // 2])
+            elif move.reason:
+                move = replace(move, reason=move.reason[: len(move.reason) // 2])
             else:
                 break
         return text

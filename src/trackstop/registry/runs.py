@@ -11,9 +11,16 @@ from mlflow.exceptions import MlflowException
 
 from trackstop.errors import TrackstopError
 from trackstop.registry.versions import Version
-from trackstop.store import names
+from trackstop.store import failures, names
 from trackstop.store.connection import every
-from trackstop.store.queries import at_best_key, finite, is_denied, metric_at_best, read_points
+from trackstop.store.queries import (
+    MOST_EXPERIMENTS,
+    at_best_key,
+    finite,
+    metric_at_best,
+    read_points,
+)
+from trackstop.store.uris import is_databricks
 
 _RUNS_PER_REQUEST = 250
 _RUN_ID = re.compile(r"[\w-]+")  # It goes into a filter.
@@ -87,8 +94,12 @@ class Runs:
 
     @cached_property
     def _experiments(self) -> list[str]:
+        """Those to search. Where a search could not name them all, each run is fetched alone."""
         found = every(self._client.search_experiments, view_type=ViewType.ALL)
-        return [each.experiment_id for each in found]
+        if not is_databricks(self._client.tracking_uri):
+            return [each.experiment_id for each in found]
+        ids = [each.experiment_id for each in islice(found, MOST_EXPERIMENTS + 1)]
+        return ids if len(ids) <= MOST_EXPERIMENTS else []
 
     def _search(self, versions: Iterable[Version]) -> None:
         ids = {each.run_id for each in versions if _RUN_ID.fullmatch(each.run_id)} - self._searched
@@ -109,7 +120,7 @@ class Runs:
             try:
                 self._runs[version.run_id] = self._client.get_run(version.run_id)
             except MlflowException as error:
-                if is_denied(error):
+                if failures.is_denied(error):
                     raise no_permission(version) from None
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise

@@ -12,8 +12,8 @@ from mlflow.exceptions import MlflowException
 
 from trackstop.errors import TrackstopError
 from trackstop.store import names
-from trackstop.store.connection import every
-from trackstop.store.queries import Basis, finite, matching
+from trackstop.store.queries import Basis, finite
+from trackstop.store.registries import versions_of
 
 # A version's tag: who held each of the model's aliases when the version was registered.
 ALIASES_THEN = "trackstop.aliases_at_registration"
@@ -141,9 +141,9 @@ class Versions:
     @cached_property
     def all(self) -> list[Version]:
         """Every version, the newest first."""
-        query = matching("name", self.name)
-        stored = every(self.client.search_model_versions, filter_string=query)
-        found = {int(each.version): Version.of(each) for each in stored if each.name == self.name}
+        found = {
+            int(each.version): Version.of(each) for each in versions_of(self.client, self.name)
+        }
         return [found[number] for number in sorted(found, reverse=True)]
 
     def is_unchanged(self, version: Version) -> bool:

@@ -14,7 +14,7 @@ from trackstop.journal import records
 from trackstop.journal.file import JournalWriter
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.history import History
-from trackstop.run import provenance, resuming
+from trackstop.run import databricks, provenance, resuming
 from trackstop.run.host import default_experiment, find_host
 from trackstop.run.params import flatten
 from trackstop.run.progress import Bookmark
@@ -76,6 +76,7 @@ def open_run(
     uri = resolve_uri(store.tracking_uri)
     attempt = provenance.attempt_tags(training.secrets)
     start = _start_record(store, training, uri, attempt)
+    databricks.require_fitting_names(uri, start, training.register)
     resume = records.Resume(0, {}, store.saving, records.new_token())
     folder = store.folder(start, bookmark["folder"] if bookmark else None)
     lock_folder(folder, store, resources)

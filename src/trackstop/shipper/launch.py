@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from trackstop.compat.mlflow import databricks_login
+
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from trackstop.shipper.worker.main import main; main()"
@@ -40,6 +42,8 @@ class Launch:
             for name, value in os.environ.items()
             if not (_PER_RUN.fullmatch(name) or (anonymous and _LOGIN.fullmatch(name)))
         }
+        if not anonymous and "DATABRICKS_RUNTIME_VERSION" in os.environ:
+            environment = databricks_login() | environment
         settings = frozenset(item for item in environment.items() if _CONNECTION.fullmatch(item[0]))
         return cls(os.getcwd(), os.stat(".").st_ino, settings, environment)
 

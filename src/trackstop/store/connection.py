@@ -16,8 +16,17 @@ from mlflow.exceptions import MlflowException
 from trackstop.compat.mlflow import SqlStore, sql_store
 from trackstop.errors import TrackstopError
 from trackstop.store import sqlite
+from trackstop.store.client import Client
 from trackstop.store.failures import brief
-from trackstop.store.uris import local_path, redact, resolve_uri, sqlite_file, sqlite_uri
+from trackstop.store.unity import UnityCatalogClient
+from trackstop.store.uris import (
+    has_unity_catalog,
+    local_path,
+    redact,
+    resolve_uri,
+    sqlite_file,
+    sqlite_uri,
+)
 from trackstop.system.shell import shell_command
 
 if TYPE_CHECKING:
@@ -85,7 +94,7 @@ def _open(uri: str) -> MlflowClient:
     try:
         if _DATABASE.match(uri) and (backend := sql_store()):
             _check_database(uri, backend)
-        return MlflowClient(uri)
+        return UnityCatalogClient(uri) if has_unity_catalog(uri) else Client(uri)
     except (MlflowException, ImportError) as error:
         if advice := _advice(uri, error):
             raise TrackstopError(advice) from None

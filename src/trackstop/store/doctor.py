@@ -24,7 +24,15 @@ from trackstop.compat.mlflow import server_version
 from trackstop.errors import TrackstopError
 from trackstop.store import failures
 from trackstop.store.connection import connect, default_setting
-from trackstop.store.uris import local_path, redact, resolve_uri, sqlite_file, sqlite_uri
+from trackstop.store.unity import UnityCatalogClient
+from trackstop.store.uris import (
+    is_databricks,
+    local_path,
+    redact,
+    resolve_uri,
+    sqlite_file,
+    sqlite_uri,
+)
 
 STEPS = ("reach", "write", "upload", "register")
 
@@ -37,7 +45,6 @@ _SETTINGS = {  # Quick and quiet.
     "PGCONNECT_TIMEOUT": "8",
 }
 _FORBIDDEN = ("PERMISSION_DENIED", 403)
-_NO_SUCH_REQUEST = ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "FEATURE_DISABLED", 404, 405)
 _RIGHTS = {
     "reach": "READ on the experiment, or name one of your own with --experiment",
     "write": "EDIT on the experiment, or name one of your own with --experiment",
@@ -129,6 +136,10 @@ class _Trial:
         if self._wanted and named is None:
             remark += f" A run would create the experiment {self._wanted!r}, which is not there."
         default = "0" if is_new else os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
+        if named is None and default == "0" and is_databricks(self._uri):
+            raise TrackstopError(
+                "Databricks has no default experiment: name one with --experiment."
+            )
         self._experiment = named or self._client.get_experiment(default)
         if self._experiment.lifecycle_stage != "active":
             raise TrackstopError(
@@ -144,7 +155,7 @@ class _Trial:
         try:
             client.delete_experiment_tag(number, self._name)
         except MlflowException as error:
-            if failures.code(error) in _NO_SUCH_REQUEST:
+            if failures.is_final(error):
                 raise _CannotUndoError("this server cannot delete a tag") from None
             if not failures.is_gone(error):
                 raise
@@ -172,15 +183,9 @@ class _Trial:
         return f"Put a file into {redact(location)}, read it back, {ending}"
 
     def register(self) -> str:
-        try:
-            self._client.search_logged_models([self._experiment.experiment_id], max_results=1)
-        except MlflowException as error:
-            if failures.code(error) not in _NO_SUCH_REQUEST:
-                raise
-            raise TrackstopError(
-                "The server has no logged models, which versions are made of. Upgrade it to "
-                "MLflow 3."
-            ) from None
+        if isinstance(self._client, UnityCatalogClient):
+            self._client.search_registered_models(max_results=1)
+            return "Reached Unity Catalog. The right to create a model depends on its schema."
         self._client.create_registered_model(self._name)
         return f"Registered a model, {self._delete(self._client.delete_registered_model)}"
 

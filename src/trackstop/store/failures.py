@@ -9,6 +9,13 @@ from trackstop.store.uris import redact
 
 _DENIED_CODES = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED", 401, 403)
 _REFUSED_CODES = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST", 400, 413, 422)
+# The server lacks a feature, or a quota is used up. Asking again changes nothing.
+_FINAL_CODES = (
+    *("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "FEATURE_DISABLED", 404, 405, 501),
+    *("RESOURCE_LIMIT_EXCEEDED", "QUOTA_EXCEEDED"),
+)
+# Unity Catalog's client says this without a code.
+_UNFIT_MODEL = re.compile(r"Model passed for registration")
 _GONE = re.compile(r"must be in the 'active' state|\bis deleted\b")
 # What databases, object stores and gateways say; MLflow drops the status of a JSON answer.
 _DENIAL = re.compile(
@@ -37,12 +44,27 @@ def is_refusal(error: BaseException) -> bool:
     text = str(error)
     if _GONE.search(text) or _DATABASE_FAULT.search(text):
         return False
-    return code(error) in _REFUSED_CODES
+    return code(error) in _REFUSED_CODES or is_final(error) or bool(_UNFIT_MODEL.search(text))
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether the server lacks what was asked for, or a quota is used up."""
+    return code(error) in _FINAL_CODES
+
+
+def is_denied(error: BaseException) -> bool:
+    """Whether the server refused the login, or the right to do this."""
+    return code(error) in _DENIED_CODES
+
+
+def is_clash_of_keys(error: BaseException) -> bool:
+    """Whether MySQL has taken two keys for one. It ignores their case and their accents."""
+    return "Duplicate entry" in str(error)
 
 
 def is_gone(error: BaseException) -> bool:
     """Whether the run, or something else that was there, has been deleted."""
-    return code(error) == "RESOURCE_DOES_NOT_EXIST" or bool(_GONE.search(str(error)))
+    return code(error) in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND") or bool(_GONE.search(str(error)))
 
 
 def diagnose(error: BaseException, uri: str) -> tuple[bool, str]:
@@ -65,7 +87,7 @@ def _advice(error: BaseException, uri: str) -> str | None:
             f"The artifact store of {where} rejected the upload ({gist}). Set AWS_ACCESS_KEY_ID "
             "and AWS_SECRET_ACCESS_KEY, and MLFLOW_S3_ENDPOINT_URL if it is not Amazon's."
         )
-    if code(error) in _DENIED_CODES or _DENIAL.search(text):
+    if is_denied(error) or _DENIAL.search(text):
         login = (
             "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
             if uri.startswith("http")
@@ -81,6 +103,11 @@ def _advice(error: BaseException, uri: str) -> str | None:
         return (
             f"{where} refused an upload as too large (HTTP status 413). Raise the limit of the "
             "proxy in front of it, such as nginx's client_max_body_size."
+        )
+    if code(error) in (404, 405):
+        return (
+            f"{where} does not know a request of MLflow's (HTTP status {code(error)}). Check that "
+            "this is the server's address, with any path that a gateway puts before /api."
         )
     if is_gone(error) or is_refusal(error):
         return f"{where} refused the run: {gist}."

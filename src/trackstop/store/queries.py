@@ -18,6 +18,9 @@ from trackstop.store import failures, names
 from trackstop.store.connection import every
 from trackstop.store.uris import redact
 
+MOST_EXPERIMENTS = 100
+"""How many one search for runs may name on Databricks."""
+
 
 @dataclass(frozen=True)
 class Basis:
@@ -95,7 +98,7 @@ def plain_errors() -> Iterator[None]:
         yield
     except MlflowException as error:
         message = f"The request to MLflow failed: {redact(error.message)}"
-        if is_denied(error):
+        if failures.is_denied(error):
             message += (
                 "\nYour login lacks a permission, or is missing or wrong. Set "
                 "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
@@ -103,17 +106,15 @@ def plain_errors() -> Iterator[None]:
         raise TrackstopError(message) from None
 
 
-def is_denied(error: MlflowException) -> bool:
-    """Whether the server refused the login, or the right to do this."""
-    return failures.code(error) in ("PERMISSION_DENIED", "UNAUTHENTICATED", 401, 403)
-
-
 def choose_experiment(client: MlflowClient, name: str | None) -> Experiment | None:
     """The experiment called `name`; without a name, that of trackstop's newest run, if any."""
     if name is None:
         ours = f"tags.`{names.MONITOR}` LIKE '%'"
-        runs = client.search_runs(experiment_ids(client), ours, max_results=1)
-        return client.get_experiment(runs[0].info.experiment_id) if runs else None
+        ids = experiment_ids(client)
+        groups = (ids[at : at + MOST_EXPERIMENTS] for at in range(0, len(ids), MOST_EXPERIMENTS))
+        runs = [run for group in groups for run in client.search_runs(group, ours, max_results=1)]
+        newest = max(runs, key=lambda run: run.info.start_time, default=None)
+        return client.get_experiment(newest.info.experiment_id) if newest else None
     names.require_experiment_name(name)
     experiment: Experiment | None = client.get_experiment_by_name(name)
     if experiment is None or experiment.lifecycle_stage != "active":

@@ -53,6 +53,18 @@ def resolve_uri(given: str | os.PathLike[str] | None = None) -> str:
     return sqlite_uri(Path("mlflow.db"))
 
 
+def is_databricks(uri: str) -> bool:
+    """Whether a tracking URI names a Databricks workspace."""
+    return uri.partition(":")[0] == "databricks"
+
+
+def has_unity_catalog(uri: str) -> bool:
+    """Whether the registry that goes with a tracking URI is Unity Catalog."""
+    if registry := os.environ.get("MLFLOW_REGISTRY_URI"):
+        return registry.partition(":")[0] in ("databricks-uc", "uc")
+    return is_databricks(uri)
+
+
 def with_credentials(stored: str | None) -> str:
     """The configured URI if it is `stored` with its credentials, or if nothing is stored."""
     configured = resolve_uri()

@@ -8,6 +8,7 @@ from itertools import islice
 from mlflow.entities import Metric
 from mlflow.exceptions import MlflowException
 
+from trackstop.shipper.worker.context import StartAgainError
 from trackstop.shipper.worker.remote_run import RemoteRun
 from trackstop.shipper.worker.translate import Entity
 from trackstop.store import failures, names
@@ -52,7 +53,12 @@ def _try_to_log(run: RemoteRun, entities: Sequence[Entity]) -> str | None:
     try:
         run.log(entities)
     except MlflowException as error:
-        if not failures.is_refusal(error):
+        is_clash = failures.is_clash_of_keys(error)
+        if is_clash and not run.receipt.ignores_case:
+            run.receipt.ignores_case = True
+            run.save_receipt()
+            raise StartAgainError from None
+        if not (is_clash or failures.is_refusal(error)):
             raise
         run.require_writable()
         return failures.brief(error, run.context.uri)

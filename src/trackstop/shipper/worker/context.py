@@ -20,6 +20,10 @@ class SupersededError(TrackstopError):
     """The run has gone on without this folder, so nothing more of it may be sent."""
 
 
+class StartAgainError(Exception):
+    """Something has been learned of the store with which the journal must be translated anew."""
+
+
 @dataclass(frozen=True)
 class JobContext:
     """The run that a job works on, and its ways of telling how that goes.

@@ -5,10 +5,10 @@ import shutil
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 
 from mlflow.entities import Metric
+from mlflow.exceptions import MlflowException
 
 from trackstop.checkpoints import in_model
 from trackstop.checkpoints.which import Which, place_of
@@ -82,9 +82,10 @@ class Ending:
         self.steps: deque[Callable[[], None]] = deque([self._read_run, self._queue_weights])
         if end.model and end.best:
             tags = identity_tags(run.start) | self._result_tags() | {names.TOKEN: end.token}
-            model = self._publication = Publication(run, end.model.name, end.token, tags)
-            self.steps += [model.create, self._queue_package, model.finalize, self._link_model]
-            self.steps += [model.register, model.link_version]
+            publication = Publication(run, end.model.name, end.token, tags)
+            self._publication = publication
+            self.steps += [publication.create, self._queue_package, publication.model.finalize]
+            self.steps += [self._link_model, publication.register, publication.link_version]
         self.steps += [self._queue_notes, self._remove_duplicates, self._set_tags, self._set_status]
 
     @property
@@ -106,12 +107,6 @@ class Ending:
 
     def _to_run(self, source: Path, place: str, announced: FileReady | None = None) -> None:
         self._queue(self._run.upload_of(source, place, announced))
-
-    def _to_model(
-        self, model: Publication, source: Path, announced: FileReady | None = None
-    ) -> None:
-        whole = partial(self._run.client.log_model_artifacts, model.model_id, str(source))
-        self._queue(Upload(source, model.location, "", whole, announced))
 
     def _queue(self, upload: Upload) -> None:
         """Queue an upload, unless MLflow is known to hold that very file."""
@@ -145,29 +140,32 @@ class Ending:
         """The path or the URI of uploaded weights."""
         if (weights := self._weights.get(place_of(which))) is None:
             return None
-        if which == "best" and self._in_model and (model := self._publication):
+        if which == "best" and self._in_model and self._publication:
+            model = self._publication.model
             if local := local_path(model.location):
                 return str(local / self._in_model)
-            return f"models:/{model.model_id}/{self._in_model}"
+            return f"{model.uri}/{self._in_model}"
         artifact = f"{place_of(which)}/{weights.names[0]}"
         if local := local_path(self._artifacts):
             return str(local / artifact)
         return f"runs:/{self._run.run_id}/{artifact}"
 
     def _queue_package(self) -> None:
-        model, folder = self._publication, self._folder
-        assert model and self._package
+        assert self._publication and self._package
+        model, folder = self._publication.model, self._folder
         shutil.rmtree(folder.mlmodel, ignore_errors=True)
         with self._run.context.heartbeat.computing():
             package = folder.path / self._package.path
             write_mlmodel(package, folder.mlmodel, model_id=model.model_id, run_id=self._run.run_id)
-        self._to_model(model, package, self._package)
-        self._to_model(model, folder.mlmodel)
+        self._queue(model.upload_of(package, self._package))
+        self._queue(model.upload_of(folder.mlmodel))
 
     def _link_model(self) -> None:
         """Make the model the run's output, and give it the best check's metrics."""
-        run, model, best = self._run, self._publication, self.end.best
-        assert model and best
+        assert self._publication and self.end.best
+        run, model, best = self._run, self._publication.model, self.end.best
+        if model.model_id is None:
+            return
         step = position_on_axis(best.index, best.step)
         model.link_to_run(step)
         # Sent again with a model's id, the check's own points are linked to that model.
@@ -200,9 +198,18 @@ class Ending:
         self._to_run(notes, names.NOTES)
 
     def _remove_duplicates(self) -> None:
-        if self._publication:
-            self._publication.remove_duplicates()
-        self._run.remove_duplicate_runs()
+        try:
+            if self._publication:
+                self._publication.remove_duplicates()
+            self._run.remove_duplicate_runs()
+        except MlflowException as error:
+            if not (failures.is_denied(error) or failures.is_final(error)):
+                raise
+            self._run.require_writable()
+            self._run.context.notify(
+                "A request that had timed out has left a duplicate of this run or its model, "
+                f"which could not be deleted ({failures.brief(error, self._run.context.uri)})."
+            )
 
     def _result_tags(self) -> dict[str, str]:
         """The tags that the run shares with its model."""
@@ -219,13 +226,13 @@ class Ending:
         return tags
 
     def _set_tags(self) -> None:
-        tags, outcome, model = self._result_tags(), self.outcome, self._publication
-        if model:
-            tags[names.MODEL_ID] = model.model_id
-        if model and self._in_model:
-            tags[names.WEIGHTS] = f"{model.location}/{self._in_model}"
-        if model and outcome.version:
-            tags |= {names.MODEL_NAME: model.name, names.MODEL_VERSION: str(outcome.version)}
+        tags, outcome, publication = self._result_tags(), self.outcome, self._publication
+        if publication and publication.model.model_id:
+            tags[names.MODEL_ID] = publication.model.model_id
+        if publication and self._in_model:
+            tags[names.WEIGHTS] = f"{publication.model.location}/{self._in_model}"
+        if publication and outcome.version:
+            tags |= {names.MODEL_NAME: publication.name, names.MODEL_VERSION: str(outcome.version)}
             if self._was_unregistered:  # `register_model` has mended that.
                 self._run.client.delete_tag(self._run.run_id, names.NOT_REGISTERED)
                 self._was_unregistered = False

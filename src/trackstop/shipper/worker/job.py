@@ -15,7 +15,7 @@ from filelock import BaseFileLock
 from trackstop.journal.folder import RunFolder
 from trackstop.shipper import messages
 from trackstop.shipper.log import ShipperLog
-from trackstop.shipper.worker.context import JobContext, SupersededError
+from trackstop.shipper.worker.context import JobContext, StartAgainError, SupersededError
 from trackstop.shipper.worker.heartbeat import Heartbeat, keep_send_buffers_short
 from trackstop.store import failures
 
@@ -111,6 +111,9 @@ class Job:
             with self.heartbeat.requests():
                 done = self._work()
                 pause = 0.0 if done else self._pause()
+        except StartAgainError:
+            self._close_delivery()
+            return 0
         except SupersededError as error:
             self._log.error(str(error))
             self._report(messages.Superseded(self.order.id, str(error)))
@@ -225,8 +228,8 @@ class Job:
             self._siblings_due = time.monotonic() + _SIBLING_SECONDS
         return not self._dropped
 
-    def _after_failure(self, error: Exception, began: float) -> float:
-        """Log and report a failure, and return the seconds until the next try."""
+    def _after_failure(self, error: Exception, began: float) -> float | None:
+        """Log and report a failure, and return the seconds until the next try, if any."""
         heartbeat, now = self.heartbeat, time.monotonic()
         first, silent_since = heartbeat.failures == 0, max(began, heartbeat.last)
         if first:
@@ -244,6 +247,9 @@ class Job:
         self.blocked, problem = blocked, self._log.pointing_here(problem)
         if blocked:
             self._report(messages.Blocked(self.order.id, problem))
+            is_delivery = self.order.task in ("follow", "deliver")
+            if is_delivery and failures.is_final(error) and not self._beside_training:
+                return None  # The run stays on disk, for a sync once the cause has gone.
             return _BLOCKED_SECONDS
         lasted = now - self._failing_since
         # One quick failure is not worth a warning.

@@ -17,7 +17,7 @@ _VERSION = 2
 _ALLOW_CODE = "MLFLOW_ALLOW_MODEL_CODE_EXECUTION"
 
 
-def write_mlmodel(package: Path, target: Path, *, model_id: str, run_id: str) -> None:
+def write_mlmodel(package: Path, target: Path, *, model_id: str | None, run_id: str) -> None:
     """Write to `target` what makes `package` an MLflow model: MLmodel and the environment files.
 
     Raises:

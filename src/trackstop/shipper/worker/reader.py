@@ -40,7 +40,8 @@ class JournalReader:
         """What the receipt has by now is not sent again."""
         self._earlier = replace(receipt)
         self.artifacts: deque[records.FileReady] = deque()
-        self.history, self.translator, self.curves = History(), Translator(), Curves()
+        self.history, self.curves = History(), Curves()
+        self.translator = Translator(ignores_case=receipt.ignores_case)
         self.last_time = 0
         self.outbox: deque[tuple[int, Entity | Request]] = deque()
         self._context, self._journal = context, context.folder.journal

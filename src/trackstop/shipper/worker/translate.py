@@ -1,6 +1,7 @@
 """Turning journal records into the metrics, params and tags that MLflow will take."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from mlflow.entities import Metric, Param, RunTag
@@ -23,7 +24,10 @@ class Translator:
             with another value: by stored key, the original `key` and, if it differs, `value`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, ignores_case: bool = False) -> None:
+        """If the store `ignores_case`, keys that differ only in case or accents are told apart."""
+        self._compared: Callable[[str], str] = _folded if ignores_case else str
+        self._first_keys: dict[tuple[str, str], str] = {}
         self.originals: dict[str, dict[str, dict[str, str]]] = {}
         self._monitor = ""
         self._series: dict[tuple[str, str], str] = {}
@@ -131,7 +135,7 @@ class Translator:
         """A series' key in MLflow. `log` and `check` count steps apart, so cannot share one."""
         if (origin, key) not in self._series:
             wanted = key
-            while (name := _mlflow_key(wanted)) in self._taken:
+            while self._compared(name := _mlflow_key(wanted)) in self._taken:
                 wanted += f".{origin}"
             self._note(origin, key, name)
             if name != key and (origin != "trackstop" or wanted != key):
@@ -140,12 +144,15 @@ class Translator:
 
     def _note(self, origin: str, key: str, name: str) -> None:
         self._series[origin, key] = name
-        self._taken.add(name)
+        self._taken.add(self._compared(name))
         if origin == "log":
             self._logged.add(name)
 
     def _fit(self, kind: str, key: str, value: str) -> tuple[str, str]:
-        name = _mlflow_key(key)
+        wanted = key
+        while self._first_keys.setdefault((kind, self._compared(_mlflow_key(wanted))), key) != key:
+            wanted += f".{kind}"
+        name = _mlflow_key(wanted)
         # PostgreSQL stores no NUL, and no store takes half of a surrogate pair.
         stored = (
             value.encode(errors="replace").decode().replace("\0", " ")[: names.LONGEST_VALUE[kind]]
@@ -154,6 +161,11 @@ class Translator:
             original = {"key": key} | ({"value": value} if stored != value else {})
             self.originals.setdefault(kind, {})[name] = original
         return name, stored
+
+
+def _folded(key: str) -> str:
+    letters = unicodedata.normalize("NFKD", key.casefold().rstrip())
+    return "".join(each for each in letters if not unicodedata.combining(each))
 
 
 def _change_tags(changed: Changes) -> dict[str, str]:

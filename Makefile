@@ -12,9 +12,9 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# Starts PostgreSQL, an S3 service and an MLflow server on loopback.
-test-team: $(VENV)/.test $(VENV)/.team
-	$(BIN)/pytest -m team
+# Starts PostgreSQL, MySQL, an S3 service and MLflow servers on loopback.
+test-team: $(VENV)/.test $(VENV)/.team $(VENV)/.mlflow-2
+	$(BIN)/pytest -n 2 --dist loadfile -m team
 
 # Downloads four small models, and serves each kind of model from a clean environment.
 test-pretrained: $(VENV)/.test $(VENV)/.timm
@@ -45,6 +45,11 @@ CONSTRAINTS ?= constraints.txt
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e .
+	touch $@
+
+$(VENV)/.mlflow-2: $(VENV)/.base
+	$(PYTHON) -m venv $(VENV)/mlflow-2
+	$(VENV)/mlflow-2/bin/pip install --quiet 'mlflow==2.22.*' 'sqlalchemy<2.1'
 	touch $@
 
 $(VENV)/.timm: $(VENV)/.test .ci/install-timm

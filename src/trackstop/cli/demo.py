@@ -14,10 +14,14 @@ def demo(tracking_uri: str | None) -> None:
 
     uri = resolve_uri(tracking_uri)
     outcomes = {name: demo.train(name, config, uri) for name, config in demo.CONFIGS.items()}
-    _step("The same network, without and with average=ts.Average()")
+    _step("The same training with patience 7, and with average=ts.Average() and patience 2")
     for name in (demo.PLAIN, demo.AVERAGED):
         outcome = outcomes[name]
         click.echo(f"{name:<8}  {outcome.epochs} epochs, test loss {outcome.test_loss:.4f}")
+    click.echo(
+        "This is one seed, at a high and constant rate. The gain in loss is usually smaller,\n"
+        "and a decaying rate gains as much, in more epochs. See docs/averaging.md."
+    )
 
     from trackstop.cli import rankings
     from trackstop.registry.promote import promote

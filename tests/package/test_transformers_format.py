@@ -60,6 +60,14 @@ def test_a_classifier_takes_texts_of_any_kind_and_loads_as_usual(folder):
     assert type(mlflow.pytorch.load_model(str(folder))) is type(net)
 
 
+def test_settings_that_were_assigned_to_the_tokenizer_are_kept(folder):
+    own = tokenizer()
+    own.truncation_side, own.model_input_names = "left", ["input_ids", "attention_mask"]
+    store(language.bert(), folder, processor=own)
+    loaded = components(folder)["tokenizer"]
+    assert (loaded.truncation_side, loaded.model_input_names) == ("left", own.model_input_names)
+
+
 def test_a_classifier_of_pairs_takes_two_columns(folder):
     net, inputs = language.bert(), encoded(TEXTS, TEXTS[::-1], types=True)
     model = store(net, folder, inputs)

@@ -23,6 +23,8 @@ from trackstop.store.masking import MASK, is_secret, mask_text
 
 _NEW_TOKENS = 256  # As in the pipelines of Transformers.
 _SHORTEST_SECRET = 8
+# A tokenizer saves these only if they were given to its constructor.
+_ASSIGNABLE = ("padding_side", "truncation_side", "model_input_names")
 _SETTINGS = ("*config.json", "special_tokens_map.json")
 _TEXT, _FLOAT, _INTEGER = {"type": "text"}, {"type": "float"}, {"type": "integer"}
 _ENTITY = {"word": _TEXT, "start": _INTEGER, "end": _INTEGER, "label": _TEXT, "score": _FLOAT}
@@ -41,6 +43,10 @@ def write_settings(parts: Parts, weights: Mapping[str, Any], folder: Path) -> No
     if getattr(parts.processor, "is_fast", False) and (component / "tokenizer.json").exists():
         # Without its indentation, which is more than half of the file.
         parts.processor.backend_tokenizer.save(str(component / "tokenizer.json"), pretty=False)
+    if (file := component / "tokenizer_config.json").exists():
+        assigned = {name: getattr(parts.processor, name) for name in _ASSIGNABLE}
+        settings = json.loads(file.read_text(encoding="utf-8")) | assigned
+        file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
     if parts.adapter:
         adapter = copy.deepcopy(parts.module.peft_config[parts.adapter])
         if isinstance(getattr(adapter, "init_lora_weights", None), str):

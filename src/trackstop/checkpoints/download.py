@@ -23,6 +23,7 @@ from trackstop.checkpoints.files import Checkpoint, frozen_file
 from trackstop.checkpoints.integrity import DamagedFileError, is_sound
 from trackstop.checkpoints.saved_copy import read_saved_copy
 from trackstop.checkpoints.which import Which, absence, kind_of, place_of
+from trackstop.compat.mlflow import artifact_address
 from trackstop.errors import TrackstopError
 from trackstop.store import names
 from trackstop.store.connection import connect
@@ -110,8 +111,9 @@ def _download_from_model(client: MlflowClient, run_id: str, target: Checkpoint) 
 
     def download(uri: str, file: Path) -> None:
         store = client.tracking_uri
+        address = artifact_address(uri, store)
         _download(
-            uri, lambda draft: download_artifacts(uri, dst_path=draft, tracking_uri=store), file
+            uri, lambda draft: download_artifacts(address, dst_path=draft, tracking_uri=store), file
         )
 
     download(uri, target.file())

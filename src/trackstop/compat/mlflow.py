@@ -5,6 +5,7 @@ when it is needed.
 """
 
 import importlib
+import inspect
 import json
 import os
 import sys
@@ -39,12 +40,14 @@ class SqlStore:
     Attributes:
         create_engine: Connects to a URI with MLflow's settings, such as MySQL's certificates.
         has_all_tables: Whether a database has every table of the installed release.
+        verify_schema: Raises unless a database has the schema of the installed release.
         create_tables: Creates the schema in a database.
         open: Opens a URI with an artifact root, and returns a store that has an `engine`.
     """
 
     create_engine: Callable[[str], "Engine"]
     has_all_tables: Callable[["Engine"], bool]
+    verify_schema: Callable[["Engine"], None]
     create_tables: Callable[["Engine"], None]
     open: Callable[[str, str], Any]
 
@@ -182,7 +185,26 @@ def artifact_repository(location: str, uri: str, consequence: str) -> Any:
     if not found:
         return None
     repository_at, with_profile = found
-    return repository_at(with_profile(location, uri), tracking_uri=uri)
+    location = with_profile(artifact_address(location, uri), uri)
+    if "tracking_uri" in inspect.signature(repository_at).parameters:
+        return repository_at(location, tracking_uri=uri)
+    return repository_at(location)
+
+
+def artifact_address(location: str, uri: str) -> str:
+    """An artifact URI of the store `uri`, as MLflow's functions must be given it.
+
+    Early releases of MLflow 3 look for `mlflow-artifacts:` at their global URI, whatever is passed.
+    """
+    if not location.startswith("mlflow-artifacts:"):
+        return location
+    found = _find_all(
+        "a server's artifacts may be looked for at MLflow's global URI",
+        "mlflow.store.artifact.mlflow_artifacts_repo.MlflowArtifactsRepository",
+    )
+    if not found or "tracking_uri" in inspect.signature(found[0]).parameters:
+        return location
+    return str(found[0].resolve_uri(location, uri))
 
 
 def databricks_login() -> dict[str, str]:
@@ -206,6 +228,7 @@ def sql_store() -> SqlStore | None:
         consequence,
         f"{_DB_UTILS}.create_sqlalchemy_engine",
         f"{_DB_UTILS}._all_tables_exist",
+        f"{_DB_UTILS}._verify_schema",
         f"{_DB_UTILS}._initialize_tables",
         f"{_SQL_STORE}.SqlAlchemyStore",  # Importing this module also declares the tables.
     )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import mlflow.artifacts
 import yaml
 
+from trackstop.compat.mlflow import artifact_address
 from trackstop.errors import TrackstopError
 from trackstop.registry.versions import Versions
 from trackstop.store.connection import default_setting
@@ -70,7 +71,7 @@ def _fetching(versions: Versions, number: int) -> Iterator[str]:
     with files_of(client, versions.name, number) as location:
         try:
             with default_setting(_PROGRESS_BAR, "false"):
-                yield location
+                yield artifact_address(location, client.tracking_uri)
         except Exception as error:  # Each artifact store and each flavor has exceptions of its own.
             why = brief(error, client.tracking_uri)
             raise TrackstopError(

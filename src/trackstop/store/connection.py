@@ -124,8 +124,8 @@ def _check_database(uri: str, backend: SqlStore) -> None:
         raise MlflowException("It is an unsupported URI.") from None
     try:
         is_mlflows = sqlalchemy.inspect(engine).has_table("runs")
-        if is_mlflows and not backend.has_all_tables(engine):
-            raise MlflowException("Its database schema lacks tables.")
+        if is_mlflows and not backend.has_all_tables(engine):  # Early releases always say so.
+            backend.verify_schema(engine)
     except sqlalchemy.exc.DBAPIError as error:
         raise MlflowException(brief(error.orig or error, uri)) from None
     finally:

@@ -18,9 +18,8 @@ from typing import Literal
 from mlflow import MlflowClient
 from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from trackstop.compat.mlflow import server_version
+from trackstop.compat.mlflow import artifact_repository, server_version
 from trackstop.errors import TrackstopError
 from trackstop.store import failures
 from trackstop.store.connection import connect, default_setting
@@ -166,7 +165,9 @@ class _Trial:
     def upload(self) -> str:
         location = self._experiment.artifact_location
         with tempfile.TemporaryDirectory() as folder, _keeping_folders(local_path(location)):
-            repository = get_artifact_repository(location, tracking_uri=self._uri)
+            repository = artifact_repository(location, self._uri, "uploads cannot be tried")
+            if repository is None:
+                raise _CannotUndoError("this MLflow cannot delete a file")
             try:
                 repository.delete_artifacts(self._name)
             except Exception as error:  # Each kind of artifact store raises its own.

@@ -6,6 +6,7 @@ error becomes the reason why the model is not registered, and the best weights a
 
 import gc
 import importlib
+import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -369,6 +370,11 @@ def size_oblivious_export() -> AbstractContextManager[object]:
     except ImportError:
         return nullcontext()
     return context if hasattr(config, "backed_size_oblivious") else nullcontext()
+
+
+def graphs_have_guards() -> bool:
+    """Whether an exported graph refuses the sizes for which it would take a wrong branch."""
+    return "check_guards" in inspect.signature(torch.export.ExportedProgram.module).parameters
 
 
 def drop_guards(program: "ExportedProgram", is_needless: Callable[[GuardTest], bool]) -> None:

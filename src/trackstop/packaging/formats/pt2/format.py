@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from trackstop.compat.torch import share_state, size_oblivious_export
+from trackstop.compat.torch import graphs_have_guards, share_state, size_oblivious_export
 from trackstop.packaging import loader, manifest
 from trackstop.packaging.call import Call, is_parameter_name
 from trackstop.packaging.comparison import describe_mismatch
@@ -31,6 +31,8 @@ class Pt2Format:
 
     def write(self, probed: ProbedModel, folder: Path, register: Register) -> None:
         """Export a graph that takes the sizes that the model takes, and needs only torch."""
+        if not graphs_have_guards():
+            raise FormatError("before torch 2.9, a graph may answer wrongly for other sizes")
         if probed.call.gradients:
             raise FormatError("forward needs gradients enabled")
         if register.preprocess and not probed.call.passes_only_tensors():

@@ -4,13 +4,14 @@
 
 By hand is `save_pretrained` at each best, and `mlflow.transformers.log_model` with requirements
 given. Each training is a process of its own, in a new folder whose SQLite store exists. Its time
-runs from the loaded model to the end of the process, and so includes the imports of trackstop and
-MLflow. The three sides take turns. distilgpt2 and DistilBERT are downloaded if they are not cached.
+runs from a warmed-up model to the end of the process, and so includes the imports of trackstop and
+MLflow. That time is cut into stages, and each counts with its quickest repeat: noise only ever adds
+time, while background work slows the same epoch in every repeat. The three sides
+take turns. distilgpt2 and DistilBERT are downloaded if they are not cached.
 """
 
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -19,16 +20,26 @@ from pathlib import Path
 
 from measure import scratch
 
+import numpy as np
+
 from trackstop.store.connection import connect
 
 SCRIPT = Path(__file__).parent / "scripts" / "fine_tune.py"
 JOBS = {"lora": "LoRA on distilgpt2", "full": "DistilBERT in full"}
 SIDES = ("untracked", "by hand", "trackstop")
 MB = 1e6
+# Which of a training's stages belong together. Epochs and checks take turns.
+STAGES = {
+    "start": slice(0, 1),
+    "epochs": slice(1, -2, 2),
+    "checks": slice(2, -2, 2),
+    "end": slice(-2, -1),
+    "exit": slice(-1, None),
+}
 
 
 def train(job, side, home):
-    """The seconds, peak memory and stored bytes of one training, and its shipper's memory."""
+    """The figures of one training, in seconds and bytes."""
     work = home / "work"
     work.mkdir()
     shutil.copy(home / "empty.db", work / "mlflow.db")
@@ -39,7 +50,24 @@ def train(job, side, home):
     report = json.loads(done.stdout.splitlines()[-1])
     stored = sum(file.stat().st_size for file in (work / "mlruns").rglob("*") if file.is_file())
     shutil.rmtree(work)
-    return ended - report["began"], report["peak"], stored, report["children"]
+    stages = np.diff([*report.pop("marks"), ended])
+    return report | {"stages": stages, "stored": stored}
+
+
+def least(trials):
+    return {name: np.min([trial[name] for trial in trials], axis=0) for name in trials[0]}
+
+
+def show(side, own, untracked):
+    added = own["stages"] - untracked["stages"]
+    parts = ", ".join(f"{name} {added[stages].sum():.2f}" for name, stages in STAGES.items())
+    print(
+        f"  {side}: adds {added.sum():.2f} s ({parts}), stores {own['stored'] / MB:,.1f} MB, "
+        f"adds {(own['peak'] - untracked['peak']) / MB:,.0f} MB of peak memory\n"
+        f"    in the background: {own['background']:.1f} s of processor time, "
+        f"and {own['shipper'] / MB:,.0f} MB in other processes",
+        flush=True,
+    )
 
 
 def main(repeats):
@@ -55,19 +83,11 @@ def main(repeats):
             for _ in range(repeats):
                 for side in SIDES:
                     trials[side].append(train(job, side, home))
-            medians = {
-                side: [statistics.median(each) for each in zip(*rows, strict=True)]
-                for side, rows in trials.items()
-            }
-            base_time, base_peak, *_ = medians.pop("untracked")
-            print(f"{title}: untracked {base_time:.1f} s and {base_peak / MB:,.0f} MB")
-            for side, (seconds, peak, stored, shipper) in medians.items():
-                beside = f", and {shipper / MB:,.0f} MB in the shipper" if shipper else ""
-                print(
-                    f"  {side}: adds {seconds - base_time:.2f} s, stores {stored / MB:,.1f} MB, "
-                    f"adds {(peak - base_peak) / MB:,.0f} MB of peak memory{beside}",
-                    flush=True,
-                )
+            untracked = least(trials.pop("untracked"))
+            seconds, peak = untracked["stages"].sum(), untracked["peak"]
+            print(f"{title}: untracked {seconds:.1f} s and {peak / MB:,.0f} MB")
+            for side, own in trials.items():
+                show(side, least(own), untracked)
 
 
 if __name__ == "__main__":

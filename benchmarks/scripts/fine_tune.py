@@ -16,6 +16,7 @@ JOB, SIDE = sys.argv[1:]
 EPOCHS, ROWS = 6, 8
 
 torch.manual_seed(0)
+torch.set_num_threads(1)
 name = {"lora": "distilbert/distilgpt2", "full": "distilbert/distilbert-base-uncased"}[JOB]
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 texts = [
@@ -30,7 +31,8 @@ if JOB == "lora":
 else:
     task = "text-classification"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 2e-5)
+trained = [each for each in model.parameters() if each.requires_grad]
+optimizer = torch.optim.AdamW(trained, 2e-5, fused=True)
 training, validation = (
     dict(tokenizer(rows, padding=True, return_tensors="pt"))
     for rows in (texts[:ROWS], texts[ROWS:])
@@ -38,7 +40,18 @@ training, validation = (
 for batch in (training, validation):
     batch["labels"] = batch["input_ids"] if JOB == "lora" else torch.arange(ROWS) % 2
 
-began = time.time()
+
+def train_and_validate():
+    model.train()(**training).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with torch.no_grad():
+        model.eval()(**validation)
+
+
+train_and_validate()  # Touching memory for the first time takes seconds, and never as many.
+marks = [time.time()]
+others_before = time.process_time() - time.thread_time()
 tracking = nullcontext()
 if SIDE == "trackstop":
     import trackstop as ts
@@ -46,16 +59,15 @@ if SIDE == "trackstop":
     register = ts.Register("model", processor=tokenizer)
     tracking = ts.track(model, optimizer, register=register, progress=False)
 with tracking as run:
+    marks.append(time.time())
     for epoch in range(EPOCHS):
-        model.train()(**training).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        with torch.no_grad():
-            model.eval()(**validation)
+        train_and_validate()
+        marks.append(time.time())
         if SIDE == "trackstop":
             run.check(val_loss=-epoch)  # Each is a new best.
         elif SIDE == "by hand":
             model.save_pretrained("best")
+        marks.append(time.time())
 if SIDE == "trackstop":
     assert run.result.version == 1 and run.result.note is None, run.result
 elif SIDE == "by hand":
@@ -70,5 +82,12 @@ elif SIDE == "by hand":
     )
 
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-children = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
-print(json.dumps({"began": began, "peak": peak, "children": children}))
+children = psutil.Process().children(recursive=True)
+other_threads = time.process_time() - time.thread_time() - others_before
+report = {
+    "marks": [*marks, time.time()],
+    "peak": peak,
+    "shipper": sum(child.memory_info().rss for child in children),
+    "background": other_threads + sum(sum(child.cpu_times()[:2]) for child in children),
+}
+print(json.dumps(report))

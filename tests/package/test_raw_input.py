@@ -12,6 +12,8 @@ import torch
 from mlflow.exceptions import MlflowException
 from PIL import Image
 from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from support.packing import Watched, as_pyfunc, contents, pack, post, weights_of
 from torch import nn
@@ -19,7 +21,7 @@ from torch import nn
 import trackstop as ts
 from trackstop.errors import TrackstopError
 from trackstop.packaging.options import Register
-from trackstop.packaging.raw import forms, reading
+from trackstop.packaging.raw import forms, path, reading
 
 CLASSES = np.array(["low", "middle", "high"])
 API_TOKEN = "hf_" + "aB3dE6gH9j" * 3 + "kLmN"
@@ -102,6 +104,37 @@ def test_neither_rows_nor_secrets_are_stored_with_the_steps(tabular):
     assert "scikit-learn==" in (folder / "requirements.txt").read_text()
 
 
+class Dummies:
+    def __init__(self, table):
+        self.encoded, self.incomes = pd.get_dummies(table), table.income.to_numpy().copy()
+
+    def __call__(self, rows):
+        rows = rows.astype({"income": self.incomes.dtype})
+        return pd.get_dummies(rows).reindex(columns=self.encoded.columns, fill_value=0)
+
+
+def test_a_table_of_which_only_the_columns_are_read_is_not_stored(folder):
+    encoded, dummies, net = pd.get_dummies(TABLE), Dummies(TABLE), nn.Linear(7, 2)
+    register = Register(
+        "model", TABLE.head(), preprocess=lambda rows: dummies(rows).astype(encoded.dtypes)
+    )
+    x = torch.tensor(encoded.to_numpy("float32"))
+    pack(net, folder, x, register=register)
+    np.testing.assert_allclose(as_pyfunc(folder).predict(TABLE[7:8]), net(x[7:8]).detach(), 1e-5)
+    stored = contents(folder)
+    assert not any(np.float64(income).tobytes() in stored for income in TABLE.income)
+
+
+@pytest.mark.parametrize("missing", [np.nan, None])
+def test_a_missing_text_reaches_preprocess_as_in_training(missing):
+    table = pd.DataFrame({"city": ["Oslo", missing, "Lima", "Oslo"]}, dtype=object)
+    imputer = SimpleImputer(missing_values=missing, strategy="most_frequent")
+    encoder = make_pipeline(imputer, OneHotEncoder(handle_unknown="ignore")).fit(table)
+    for sent in (None, np.nan):
+        rows = reading.read_request([{"city": sent}], forms.describe(table))
+        assert encoder.transform(rows).toarray().tolist() == [[0, 1]]
+
+
 def test_columns_are_matched_by_name_without_any_step(folder):
     net, x = nn.Linear(3, 2), torch.tensor(NUMBERS.to_numpy("float32"))
     register = Register("model", example=NUMBERS.head(), store_example=True)
@@ -139,6 +172,16 @@ def test_any_number_of_encoded_images_of_any_size_is_served(folder):
         np.testing.assert_allclose([each["scores"] for each in answers], expected, rtol=1e-5)
     with pytest.raises(ValueError, match="content of an image file"):
         model.predict([b"no picture"])
+
+
+@pytest.mark.parametrize(("mode", "served"), [("RGB", "RGB"), (None, "L")])
+def test_a_grey_example_takes_colour_away_only_if_preprocess_needs_that(mode, served):
+    def pixels(images):
+        return np.stack([image.convert(mode) for image in images])
+
+    register = Register("model", [Image.new("L", (2, 2), 7)], preprocess=pixels)
+    request = forms.as_request([Image.new("RGB", (2, 2), "red")])
+    assert reading.read_request(request, path.input_form(register))[0].mode == served
 
 
 @dataclass
@@ -271,6 +314,29 @@ def test_what_does_not_fit_is_told_before_training(options, message, offline):
         ts.track(nn.Linear(3, 2), register=register, **offline),
     ):
         pytest.fail("Training has begun.")
+
+
+def test_codes_that_depend_on_earlier_rows_are_told_before_training(offline, caplog):
+    register = Register(
+        "model", ["a", "a", "b"], preprocess=lambda x: pd.factorize(np.array(x))[0][:, None]
+    )
+    with ts.track(nn.Embedding(2, 2), register=register, strict=False, **offline):
+        assert "row 2 of the example another 'input' when it comes alone" in caplog.text
+
+
+def test_preprocess_is_held_to_what_it_did_at_the_best_check(folder):
+    net, scaler = nn.Linear(3, 2).eval(), StandardScaler().fit(NUMBERS * 5)
+    run = Watched(net, Register("model", NUMBERS.head(8), preprocess=scaler.transform))
+    scaler.fit(NUMBERS)
+    with torch.no_grad():
+        expected = net(scaled(NUMBERS))
+    run.close()
+    scaler.partial_fit(NUMBERS + 1)
+    with pytest.raises(TrackstopError, match="than it did at the best check"):
+        run.package(weights_of(net), folder)
+    scaler.fit(NUMBERS)
+    run.package(weights_of(net), folder)
+    np.testing.assert_allclose(as_pyfunc(folder).predict(NUMBERS), expected, atol=1e-5)
 
 
 def test_trying_the_example_leaves_training_as_it_was(offline):

@@ -60,6 +60,13 @@ def test_a_classifier_takes_texts_of_any_kind_and_loads_as_usual(folder):
     assert type(mlflow.pytorch.load_model(str(folder))) is type(net)
 
 
+def test_a_regression_answers_with_all_its_targets(folder):
+    net = language.bert(problem_type="regression")
+    [answer] = post(store(net, folder), {"inputs": TEXTS[:1]})
+    expected = net(**encoded(TEXTS[:1])).logits[0].tolist()
+    assert answer == {"label": list(LABELS.values()), "score": pytest.approx(expected, abs=1e-5)}
+
+
 def test_settings_that_were_assigned_to_the_tokenizer_are_kept(folder):
     own = tokenizer()
     own.truncation_side, own.model_input_names = "left", ["input_ids", "attention_mask"]

@@ -4,17 +4,19 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from trackstop.errors import TrackstopError
 from trackstop.model.attributes import Attributes, put
 from trackstop.model.shards import runs_on_all_ranks
 from trackstop.packaging.call import Call
+from trackstop.packaging.comparison import same_outputs
 from trackstop.packaging.formats.protocol import FormatError
 from trackstop.packaging.isolation import isolated
 from trackstop.packaging.options import Register
@@ -28,7 +30,7 @@ from trackstop.packaging.package import (
     without_processor,
 )
 from trackstop.packaging.raw.evidence import require_like_validation
-from trackstop.packaging.recording import CallRecorder, Recorded, make_witness
+from trackstop.packaging.recording import CallRecorder, Recorded, borrowed, make_witness
 from trackstop.packaging.witness import Witness
 from trackstop.run.unregistered import Evidence
 from trackstop.run.validated import Validated
@@ -37,6 +39,7 @@ from trackstop.system.memory import without_collections
 _log = logging.getLogger("trackstop")
 
 REHEARSE_AFTER_SECONDS = 60.0
+_CPU = torch.device("cpu")
 
 
 class Registration:
@@ -58,6 +61,7 @@ class Registration:
         self._latest: Recorded | None = None
         self._outline: CallOutline | None = None
         self._example = example_call(model, register)
+        self._example_is_of_best = False
         recorder.keeps_objects = register.preprocess is not None
         self._require_fit()
 
@@ -81,6 +85,7 @@ class Registration:
         recorded = validated.recorded
         self._latest = recorded or self._latest
         if is_best:
+            self._note_preprocess(validated)
             self._best, self._witness = recorded, self._witness_of(validated)
             self._outline = None if recorded else self._outline
         if not self._checked and (problem := self.missing_inputs()):
@@ -135,9 +140,35 @@ class Registration:
         Raises:
             TrackstopError: It cannot be packaged or fails verification; `folder` is removed.
         """
+        self._require_same_preprocess()
         return self._package(
             weights, folder, self._best, self._witness, is_restored=True, checkpoint=checkpoint
         )
+
+    def _note_preprocess(self, validated: Validated) -> None:
+        """Keep what it makes of the example now: a scaler or vocabulary may change later."""
+        self._example_is_of_best = False
+        # It may use the model, which must then hold the weights of this check.
+        if self._register.preprocess and self._can_call and not validated.weights:
+            with suppress(TrackstopError):  # Packaging will tell, if it still fails then.
+                self._example, self._example_is_of_best = self._prepared_example(), True
+
+    def _require_same_preprocess(self) -> None:
+        """The package holds `preprocess` as it is now, beside the weights of the best check."""
+        if not self._example_is_of_best:
+            return
+        then, now = self._example, self._prepared_example()
+        assert then and now
+        if not same_outputs(now.to(_CPU).tensors, then.to(_CPU).tensors):
+            raise TrackstopError(
+                "preprocess makes other inputs of the example than it did at the best check, so "
+                "something that it uses has changed since, such as a scaler that was fitted "
+                "again. Put that back as it was, and call ts.register_model."
+            )
+
+    def _prepared_example(self) -> Call | None:
+        with borrowed(self._model):
+            return example_call(self._model, self._register)
 
     def _require_fit(self) -> None:
         """Try raw input on the model now, unless a call would disturb it."""

@@ -57,6 +57,10 @@ class Task:
         options = {"truncation": True} if self._task == "text-classification" else {}
         config = self._model.config
         [ranked] = self._pipeline([item], top_k=config.num_labels, **options)
+        if config.problem_type == "regression" and config.num_labels > 1:
+            scores = {each["label"]: each["score"] for each in ranked}
+            labels = [config.id2label[index] for index in range(config.num_labels)]
+            return labels, [scores[label] for label in labels]
         if config.problem_type != "multi_label_classification":
             return ranked[0]["label"], ranked[0]["score"]
         likely = [each for each in ranked if each["score"] >= 0.5]

@@ -175,7 +175,9 @@ def _output_form(parts: Parts) -> Form:
     if parts.task not in ("text-classification", "image-classification"):
         return {"type": "list", "item": items.get(parts.task, _TEXT)}
     columns: dict[str, Form] = {"label": _TEXT, "score": _FLOAT}
-    if parts.base.config.problem_type == "multi_label_classification":
+    config = parts.base.config
+    has_several_targets = config.problem_type == "regression" and config.num_labels > 1
+    if has_several_targets or config.problem_type == "multi_label_classification":
         columns = {name: {"type": "list", "item": each} for name, each in columns.items()}
     return {"type": "table", "columns": columns}
 

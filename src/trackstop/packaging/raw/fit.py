@@ -24,6 +24,7 @@ from trackstop.packaging.witness import device_of
 _log = logging.getLogger("trackstop")
 
 _CPU = torch.device("cpu")
+_ROWS_TRIED_ALONE = 8
 
 
 def require_fit(model: nn.Module, call: Call, register: Register) -> None:
@@ -78,26 +79,41 @@ def _require_rows_apart(module: nn.Module, whole: Call, register: Register) -> N
         )
         return
     count = forms.row_count(register.example) or 0
-    if count < 2:
+    for index in range(min(count, _ROWS_TRIED_ALONE) if count > 1 else 0):
+        if (name := _input_that_differs_alone(module, whole, register, index)) is None:
+            continue
+        problem = (
+            f"preprocess gives row {index} of the example another {name!r} when it comes alone, "
+            "so an answer would depend on the rest of its request. Use what was fitted in "
+            "training: transform and not fit_transform, and fixed categories."
+        )
+        if index == 0:
+            raise TrackstopError(problem)
+        _log.warning("trackstop: %s Ignore this if the rows are the steps of one series.", problem)
         return
+
+
+def _input_that_differs_alone(
+    module: nn.Module, whole: Call, register: Register, index: int
+) -> str | None:
     try:
-        one = path.prepared_call(module, register, forms.first_rows(register.example, 1))
+        one = path.prepared_call(module, register, forms.row(register.example, index))
     except TrackstopError:  # The rows may be one input together, as those of a time series are.
-        return
+        return None
+    count = forms.row_count(register.example)
     for name, tensor in whole.tensors.items():
         alone = one.tensors.get(name)
         if alone is None or tensor.shape[:1] != (count,) or alone.shape[:1] != (1,):
             continue
+        if tensor.layout != torch.strided:
+            continue
         if alone.shape[1:] == tensor.shape[1:]:
-            is_alike = same_tensor(alone, tensor[:1])
+            is_alike = same_tensor(alone, tensor[index : index + 1])
         else:  # Padding may differ, but a number of features may not.
-            is_alike = not isinstance(_accepted(module, one.to(device_of(module))), str)
+            is_alike = index > 0 or isinstance(_accepted(module, one.to(device_of(module))), Call)
         if not is_alike:
-            raise TrackstopError(
-                f"preprocess gives the example's first row another {name!r} when it comes alone, "
-                "so an answer would depend on the rest of its request. Use what was fitted in "
-                "training: transform and not fit_transform, and fixed categories."
-            )
+            return name
+    return None
 
 
 def _require_portable(

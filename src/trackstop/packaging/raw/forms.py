@@ -37,7 +37,7 @@ def as_request(value: Any) -> Any:
         return as_request(value.to_dict("records"))
     if isinstance(value, torch.Tensor):
         return loader.to_numpy(value)
-    if _is_image(value):
+    if is_image(value):
         value.save(file := io.BytesIO(), "TIFF" if value.mode in ("CMYK", "F", "I") else "PNG")
         value = file.getvalue()
     if isinstance(value, bytes):
@@ -66,7 +66,15 @@ def first_rows(value: Any, count: int) -> Any:
     return value if row_count(value) is None else value[:count]
 
 
-def _is_image(value: object) -> bool:
+def row(value: Any, index: int) -> Any:
+    """One row of a batch, as a batch that has come alone."""
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value.iloc[[index]].reset_index(drop=True)
+    return value[index : index + 1]
+
+
+def is_image(value: object) -> bool:
+    """Whether it is one of PIL's."""
     module = sys.modules.get("PIL.Image")
     return module is not None and isinstance(value, module.Image)
 
@@ -91,7 +99,7 @@ def _kind(value: object) -> str:
         return "dict"
     if isinstance(value, bytes | tuple):
         return "bytes" if isinstance(value, bytes) else "tuple"
-    return "image" if _is_image(value) else "other"
+    return "image" if is_image(value) else "other"
 
 
 def _describe_all(values: Sequence[Any]) -> Form:
@@ -152,5 +160,6 @@ def _column(values: "pd.Series[Any]") -> Form:
         return {"type": "numbers", "dtype": np.dtype(getattr(dtype, "numpy_dtype", dtype)).name}
     form = _describe_all(values.dropna().tolist())
     if form["type"] == "text" or isinstance(dtype, pd.StringDtype):
-        return {"type": "text", "dtype": str(dtype)}
+        missing = "None" if any(value is None for value in values) else "NaN"
+        return {"type": "text", "dtype": str(dtype), "missing": missing}
     return form

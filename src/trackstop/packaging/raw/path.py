@@ -120,13 +120,34 @@ def input_form(register: Register) -> reading.Form | None:
     if not register.takes_raw_input:
         return None
     try:
-        return forms.describe(register.example)
+        return forms.describe(_in_colour(register) or register.example)
     except TypeError as error:
         raise TrackstopError(
             f"The example holds {error}, which a client cannot send. Give it as a DataFrame, or as "
             "lists and dicts of strings, numbers, arrays, bytes or PIL images, and build anything "
             "else in preprocess."
         ) from None
+
+
+def _in_colour(register: Register) -> Any:
+    """An example of images in RGB, if `preprocess` makes the same inputs of that; else None.
+
+    Requests are converted to the example's mode, and it may be grey only by chance.
+    """
+    example = register.example
+    images: list[Any] = example if isinstance(example, list) else [example]
+    if not all(map(forms.is_image, images)) or all(image.mode == "RGB" for image in images):
+        return None
+    converted = [image.convert("RGB") for image in images]
+    coloured = converted if isinstance(example, list) else converted[0]
+    try:
+        one, other = (
+            serving.map_tensors(_prepared(register, each), loader.to_numpy)
+            for each in (coloured, example)
+        )
+    except TrackstopError:
+        return None
+    return coloured if _same_answer(one, other) else None
 
 
 def _same_answer(actual: Any, expected: Any) -> bool:

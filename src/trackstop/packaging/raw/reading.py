@@ -134,7 +134,10 @@ def _read_column(values: "pd.Series[Any]", form: Form) -> Any:
             form["unit"]
         )
     if kind == "text":
-        return values.astype(form["dtype"])
+        # JSON's null arrives as None or as NaN, and an imputer knows only the one of training.
+        missing = None if form.get("missing") == "None" else np.nan
+        texts = [missing if _is_missing(value) else value for value in values]
+        return pd.Series(texts, dtype=form["dtype"])
     if kind != "numbers":
         cell = form | {"optional": True}
         return pd.Series([_read(value, cell, name) for value in values], dtype=object)

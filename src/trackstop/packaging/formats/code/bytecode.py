@@ -15,6 +15,9 @@ _STATISTICS = {
 }
 _MEASURES = {"shape", "size", "ndim", "dim", "dtype", "device"}
 
+DESCRIPTIONS = ("columns", "dtypes", "dtype", "name", "shape", "ndim")
+"""The attributes of a table or an array that say nothing of its rows."""
+
 
 @dataclass
 class UsedNames:
@@ -27,6 +30,8 @@ class UsedNames:
         imports: Modules that it imports as it runs.
         summarised: Variables and attributes that it takes a statistic of, as in ``X.mean(0)``.
         used_whole: Those that it computes with in any other way.
+        described: Variables and attributes of which it reads one of `DESCRIPTIONS`.
+        not_just_described: Those of which it reads anything else.
     """
 
     attributes: set[str] = field(default_factory=set)
@@ -35,6 +40,8 @@ class UsedNames:
     imports: set[str] = field(default_factory=set)
     summarised: set[str] = field(default_factory=set)
     used_whole: set[str] = field(default_factory=set)
+    described: set[str] = field(default_factory=set)
+    not_just_described: set[str] = field(default_factory=set)
 
 
 @lru_cache(maxsize=4096)
@@ -44,6 +51,9 @@ def used_names(code: CodeType) -> UsedNames:
     steps = [step for step in _instructions(code) if step.opname not in _FILLERS]
     for index, step in enumerate(steps[:-1]):
         before, after = steps[index - 1], steps[index + 1]
+        if step.opname in (*_ATTRIBUTE_LOADS, *_VARIABLE_LOADS):
+            is_described = after.opname in _ATTRIBUTE_LOADS and after.argval in DESCRIPTIONS
+            (used.described if is_described else used.not_just_described).add(step.argval)
         if step.opname in _ATTRIBUTE_LOADS:
             # `weight.data` must not pass for a use of `self.data`, the usual home of a data set.
             if step.argval != "data" or before.argrepr.endswith("self"):

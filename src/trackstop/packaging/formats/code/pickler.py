@@ -115,12 +115,18 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The attributes in `namespace` that are to be stored."""
         is_users = self._reachable.is_users(owner)
         return {
-            name: self._private.removed_from(value, name, is_users=is_users)
+            name: self._stored(name, value, is_users=is_users)
             for name, value in namespace.items()
             if not isinstance(name, str)
             or self._reachable.needs(owner, name)
             or _is_kept_unread(value, is_users)
         }
+
+    def _stored(self, name: Any, value: object, *, is_users: bool) -> object:
+        """What to store for a variable or an attribute."""
+        if is_users and self._reachable.only_describes(name):
+            value = self._stand_ins.without_rows(value)
+        return self._private.removed_from(value, name, is_users=is_users)
 
     def _reduce_module(self, module: ModuleType) -> Reduction:
         if not self._bundles(module.__name__):
@@ -157,7 +163,7 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if name in only_measured and self._stand_ins.of(value) is value:
                 stored[name] = _zeros_like(value)
             else:
-                stored[name] = self._private.removed_from(on_cpu(value), name, is_users=True)
+                stored[name] = self._stored(name, on_cpu(value), is_users=True)
         return stored
 
     def _reduce_class(self, cls: type) -> Reduction | None:

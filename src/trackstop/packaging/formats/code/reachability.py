@@ -83,6 +83,8 @@ class Reachability:
         self._tables: set[str] = set()
         self._summarised: set[str] = set()
         self._used_whole: set[str] = set()
+        self._described: set[str] = set()
+        self._not_just_described: set[str] = set()
         self._computes_names = False
         self._name_prefixes: tuple[str, ...] = ()
         self._constructible: set[type] = set()
@@ -117,6 +119,10 @@ class Reachability:
     def has_text(self, text: str) -> bool:
         """Whether reached code can get hold of this string, and so use it as a key."""
         return text in self._texts
+
+    def only_describes(self, name: str) -> bool:
+        """Whether reached code reads no more of `name` than ``name.columns`` and the like."""
+        return name in self._described and name not in self._not_just_described
 
     def summarised_arrays(self) -> list[str]:
         """The names of the arrays of many rows, of which reached code only takes statistics."""
@@ -189,6 +195,8 @@ class Reachability:
         self.imports |= used.imports
         self._summarised |= used.summarised
         self._used_whole |= used.used_whole
+        self._described |= used.described
+        self._not_just_described |= used.not_just_described
         self._queue += [function.__defaults__, function.__kwdefaults__]
         for name in used.variables:
             value = enclosed.get(name, function.__globals__.get(name))

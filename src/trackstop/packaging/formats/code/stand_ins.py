@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sized
 from types import MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from trackstop.packaging.formats.code.bytecode import DESCRIPTIONS
 from trackstop.packaging.options import Register
 
-_OF_A_TABLE = ("columns", "dtypes", "dtype", "name", "shape", "ndim")
 _OF_A_DATA_SET = (
     *("classes", "class_to_idx", "class_names", "categories", "features", "column_names"),
     *("transform", "dataset"),
@@ -43,15 +44,16 @@ class StandIns:
             self._made[id(value)] = value, SimpleNamespace(**description)
         return self._made[id(value)][1]
 
+    def without_rows(self, value: object) -> object:
+        """What to store for `value` if code reads only its `DESCRIPTIONS`."""
+        if self._hides_data and (isinstance(value, np.ndarray) or _is_table(value)):
+            return SimpleNamespace(**_descriptions(value))
+        return value
+
     def _describe(self, value: Any) -> dict[str, object] | None:
         """The attributes of a holder of data that are not its rows; None for anything else."""
-        pd = sys.modules.get("pandas")
-        if pd and isinstance(value, pd.DataFrame | pd.Series):
-            if not self._holds_examples(value):
-                return None
-            return {
-                name: getattr(value, name) for name in _OF_A_TABLE if hasattr(type(value), name)
-            }
+        if _is_table(value):
+            return _descriptions(value) if self._holds_examples(value) else None
         is_from_hub = str(type(value).__module__).startswith("datasets.") and hasattr(
             value, "features"
         )
@@ -71,6 +73,15 @@ class StandIns:
             return set(example.columns) <= set(table.columns)
         first = next(iter(example), None) if isinstance(example, list | pd.Series) else example
         return isinstance(first, str) and bool(table.isin([first]).any(axis=None))
+
+
+def _is_table(value: object) -> bool:
+    pd = sys.modules.get("pandas")
+    return pd is not None and isinstance(value, pd.DataFrame | pd.Series)
+
+
+def _descriptions(table: object) -> dict[str, object]:
+    return {name: getattr(table, name) for name in DESCRIPTIONS if hasattr(type(table), name)}
 
 
 def _is_data(value: object, rows: int | None) -> bool:

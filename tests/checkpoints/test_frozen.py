@@ -73,6 +73,7 @@ CHANGES = {
     "given other memory": lambda model: setattr(
         model[0][0].weight, "data", model[0][0].weight.data + 1
     ),
+    "transposed": lambda model: setattr(model[0][0].weight, "data", model[0][0].weight.data.t()),
     "loaded": lambda model: model[0].load_state_dict(
         {key: value + 1 for key, value in model[0].state_dict().items()}
     ),

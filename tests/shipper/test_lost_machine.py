@@ -221,13 +221,14 @@ def test_other_settings_or_a_finished_run_start_a_separate_one(remote, name, on,
     assert len(runs(remote, name)) == 3
 
 
-def test_without_uploads_the_files_stay_in_their_folder(client, remote, name, on):
+def test_without_uploads_the_files_stay_in_their_folder(client, remote, name, on, warned):
     for store, options in ((client, {"tracking_uri": None}), (remote, {"upload_every": None})):
         with pytest.raises(Crash):
             play([0.5] * 3, after=crash_at(1), **on("a", **options, resume=str(options)))
         assert saved_files(store, runs(store, name)[0].info.run_id) == []
         assert len(play([0.5] * 3, **on("b", **options, resume=str(options))).decisions) == 3
         assert len(runs(store, name)) == 2
+    assert len(warned("checkpoints were not uploaded")) == 2
 
 
 def test_an_unreachable_store_starts_a_separate_run(proxy, on, warned):

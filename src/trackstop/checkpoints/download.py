@@ -64,7 +64,7 @@ def download_from_run(
     client: MlflowClient, run_id: str, target: Checkpoint, which: Which = "best"
 ) -> Checkpoint:
     """Download a run's weights as the checkpoint `target`, and their frozen files beside it."""
-    place = _place_while_training(client, run_id, which) or place_of(which)
+    place = present_place(client, run_id, which)
     is_found = download_checkpoint(client, run_id, place, target)
     if not is_found and place == place_of("best"):
         is_found = _download_from_model(client, run_id, target)
@@ -75,6 +75,11 @@ def download_from_run(
             'check has only which="last".'
         )
     return target
+
+
+def present_place(client: MlflowClient, run_id: str, which: Which) -> str:
+    """Where a run has these weights among its artifacts, if it has them."""
+    return _place_while_training(client, run_id, which) or place_of(which)
 
 
 def _place_while_training(client: MlflowClient, run_id: str, which: Which) -> str | None:

@@ -81,7 +81,12 @@ class FrozenValue:
 
 def _stamp(tensors: statefile.Tensors) -> list[object]:
     return [
-        (each.data_ptr(), each.shape, None if each.is_inference() else write_count(each))
+        (
+            each.data_ptr(),
+            each.shape,
+            each.stride(),
+            None if each.is_inference() else write_count(each),
+        )
         for each in tensors.values()
     ]
 

@@ -254,7 +254,7 @@ class CheckpointManager:
             self._retain()  # Another rank may have been the last to write its part.
         finally:
             if self._retention:
-                self._retention.freeze()
+                self._retention.close()
 
     def close(self) -> None:
         """Free the buffers."""

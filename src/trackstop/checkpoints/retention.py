@@ -49,7 +49,7 @@ class Retention:
     def __init__(self, folder: Path, journal: FileJournal) -> None:
         self._folder, self._journal = folder, journal
         self._lock = threading.Lock()
-        self._frozen = False
+        self._is_closed = False
 
     def update(self) -> None:
         """Announce the checkpoints that have become whole, and delete those that they supersede.
@@ -72,7 +72,7 @@ class Retention:
             if file.role in get_args(Kind) and name not in kept
         ]
         with self._lock:
-            if not self._frozen:
+            if not self._is_closed:
                 for record in records:
                     self._journal.append(record)
                 for checkpoint in unneeded:
@@ -84,7 +84,7 @@ class Retention:
             checkpoint.remove()
         self.update()
 
-    def freeze(self) -> None:
+    def close(self) -> None:
         """Change nothing from now on: the run's ending refers to the files as they are."""
         with self._lock:
-            self._frozen = True
+            self._is_closed = True

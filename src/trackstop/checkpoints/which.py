@@ -1,5 +1,6 @@
 """Choosing among the weights that a run keeps, in its folder and among its artifacts."""
 
+import re
 from numbers import Integral
 from pathlib import Path
 from typing import Literal
@@ -31,6 +32,11 @@ def place_of(which: Which) -> str:
     if which in ("best", 1):
         return names.CHECKPOINTS
     return f"{names.CHECKPOINTS}/{which if which == 'last' else f'rank-{which}'}"
+
+
+def is_further_place(place: str) -> bool:
+    """Whether this is the `place_of` other weights than the best."""
+    return bool(re.fullmatch(rf"{names.CHECKPOINTS}/(last|rank-\d+)", place))
 
 
 def chosen(folder: Path, which: Which) -> Checkpoint | None:

@@ -154,7 +154,9 @@ class LoopState:
         self.listeners.notify(event)
 
     def _save_resume_state(self) -> None:
-        if not self.resumable:
+        stop = self.state.stopped
+        # With this stop in its state, a folder that took the run back would end at once.
+        if not self.resumable or (stop and stop.reason == "superseded"):
             return
         with self._training_weights():
             progress, averager = dict(self.progress()), self.options.averager

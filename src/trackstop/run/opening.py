@@ -57,6 +57,7 @@ class OpenRun:
         address = self.folder.address()
         return Bookmark(
             folder=self.folder.path.name,
+            attempt=next(reversed(self.history.attempts), self.start.attempt),
             token=self.start.token,
             tracking_uri=address.tracking_uri,
             experiment_id=address.experiment_id,
@@ -86,14 +87,18 @@ def open_run(
     history = folder.history()
     if store.key is not None:
         history, resume = resuming.find_state(folder, history, store, shipper, start, resume)
+    changed = {}
+    if history.start:
+        changed = resuming.accepted_changes(history, start, store.ignore, restored=bool(bookmark))
+    if bookmark and _was_taken_elsewhere(bookmark, history):
+        address = _address_of(bookmark)
+        if _fetch_instead(address, shipper) or history.start is None:
+            history, start = History(), replace(start, token=bookmark["token"], continues=address)
     if history.start is None:
-        if bookmark:
-            start = _continue_from_elsewhere(start, bookmark, shipper)
         recorder = open_journal(folder, history, start, resources)
         if bookmark:
             recorder.append(replace(resume, resumes=1))
         return OpenRun(folder, uri, start, history, recorder, shipper)
-    changed = resuming.accepted_changes(history, start, store.ignore, restored=bool(bookmark))
     if _best_has_been_cleaned_up(folder, history):
         shipper.fetch_best(folder.address())
     if not (history.resumable or bookmark or store.extend):
@@ -199,15 +204,24 @@ def _best_has_been_cleaned_up(folder: RunFolder, history: History) -> bool:
     return had_best and not history.resumable and newest(folder.path, "best") is None
 
 
-def _continue_from_elsewhere(
-    start: records.Start, bookmark: Bookmark, shipper: ShipperClient
-) -> records.Start:
-    """Fetch the best weights of a run whose folder is not here, and return its new start."""
-    address = records.Address(
+def _was_taken_elsewhere(bookmark: Bookmark, history: History) -> bool:
+    """Whether the run's folder is not here, or is one that the run has left behind."""
+    if history.start is None:
+        return True
+    return "attempt" in bookmark and bookmark["attempt"] not in history.attempts
+
+
+def _address_of(bookmark: Bookmark) -> records.Address:
+    return records.Address(
         bookmark["tracking_uri"], bookmark["experiment_id"], bookmark["run_id"], bookmark["adopted"]
     )
+
+
+def _fetch_instead(address: records.Address, shipper: ShipperClient) -> bool:
+    """Replace the folder's files by the run's best weights; return whether those could be had."""
     try:
-        shipper.fetch_best(address)
+        shipper.fetch_best(address, replacing=True)
     except TrackstopError as error:
-        _log.warning("trackstop: %s The best is chosen from the checks to come.", error)
-    return replace(start, token=bookmark["token"], continues=address)
+        _log.warning("trackstop: %s The best is chosen from the checks on this machine.", error)
+        return False
+    return True

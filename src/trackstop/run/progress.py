@@ -41,10 +41,12 @@ class Bookmark(TypedDict):
 
     Attributes:
         folder: The name of its folder.
+        attempt: The start or resume that it was taken in.
         token: That of its start record. The other fields are its `Address`.
     """
 
     folder: str
+    attempt: NotRequired[str]
     token: str
     tracking_uri: str | None
     experiment_id: str | None

@@ -38,8 +38,10 @@ def find_state(
         if not (history.resumable or store.extend):
             return history, resume
     damaged = _damaged_checkpoints(folder)
-    lacks_state = bool(history.start and not history.resumable and not newest(folder.path, "state"))
-    order = Takeover(start, resume, store.ignore, store.extend, bool(damaged) or lacks_state)
+    state = newest(folder.path, "state")
+    is_spoilt = any(state is None or _goes_with(each, state) for each in damaged)
+    lacks_state = bool(history.start and not history.resumable and state is None)
+    order = Takeover(start, resume, store.ignore, store.extend, is_spoilt or lacks_state)
     resumes = shipper.take_over(order, has_folder=history.start is not None)
     if resumes is not None:
         history, resume = folder.history(), replace(resume, resumes=resumes)
@@ -88,6 +90,12 @@ def _damaged_checkpoints(folder: RunFolder) -> dict[Checkpoint, Path]:
     return {each: file for each, file in files.items() if file}
 
 
+def _goes_with(checkpoint: Checkpoint, state: Checkpoint) -> bool:
+    """Whether a resume from `state` needs it."""
+    is_earlier_best = checkpoint.kind in ("best", "top") and checkpoint.serial < state.serial
+    return is_earlier_best or checkpoint == state
+
+
 def _fall_back(folder: RunFolder, damaged: dict[Checkpoint, Path]) -> None:
     """Delete damaged checkpoints that the newest whole state can do without."""
     if not damaged:
@@ -95,10 +103,7 @@ def _fall_back(folder: RunFolder, damaged: dict[Checkpoint, Path]) -> None:
     whole = whole_checkpoints(folder.path)
     state = next((each for each in whole if each.kind == "state" and each not in damaged), None)
     for checkpoint, file in damaged.items():
-        if state is None:
-            is_needed = checkpoint.kind == "state"
-        else:
-            is_needed = checkpoint.kind in ("best", "top") and checkpoint.serial < state.serial
+        is_needed = _goes_with(checkpoint, state) if state else checkpoint.kind == "state"
         if is_needed:
             raise TrackstopError(
                 f"This run cannot go on, because {file} is damaged, and no older or uploaded "

@@ -4,6 +4,7 @@ import logging
 import shutil
 import time
 
+from trackstop.checkpoints.files import list_checkpoints
 from trackstop.controllers.siblings import SiblingCurve
 from trackstop.errors import TrackstopError
 from trackstop.journal.folder import RunFolder
@@ -144,12 +145,14 @@ class ShipperClient:
                 *(order.start.resume_key, problem),
             )
         if is_answered and folder.download.exists():
-            folder.set_aside()
+            # A folder that has lost only its journal keeps its checkpoints, unless others come.
+            if has_folder or list_checkpoints(folder.download):
+                folder.set_aside()
             folder.take_download()
         return lookup.found.resumes if lookup.found else None
 
-    def fetch_best(self, address: Address) -> None:
-        """Bring the best weights of a delivered run back into its folder.
+    def fetch_best(self, address: Address, *, replacing: bool = False) -> None:
+        """Bring the best weights of a delivered run into its folder, `replacing` all else or not.
 
         Raises:
             TrackstopError: They cannot be had.
@@ -170,4 +173,6 @@ class ShipperClient:
                 f"{redact(uri)}. {shipment.problem or ''} Try again when they can be; to train "
                 "afresh, use another resume key."
             )
+        if replacing:
+            folder.set_aside()
         folder.take_download()

@@ -206,6 +206,8 @@ class Delivery:
         with self._context.heartbeat.computing():
             weights = final_files.weights(folder, history, end.best)
             package = final_files.package(folder, history) if end.model else None
+        if history.resumes and end.reason not in names.CUT_SHORT:
+            self._saver.remove_outdated(weights.keys())
         self._ending = Ending(self._run, self._reader, self._uploads, end, weights, package)
 
     def _cancel_outdated_ending(self) -> None:

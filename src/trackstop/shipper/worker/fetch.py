@@ -5,9 +5,8 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from trackstop.checkpoints.download import download_checkpoint, download_from_run
+from trackstop.checkpoints.download import download_checkpoint, download_from_run, present_place
 from trackstop.checkpoints.files import Checkpoint
-from trackstop.checkpoints.which import place_of
 from trackstop.shipper.worker.context import JobContext
 from trackstop.shipper.worker.remote_run import open_client
 
@@ -25,7 +24,7 @@ def download_ranked(client: MlflowClient, run_id: str, folder: Path) -> None:
     """Download the weights of a run's best checks as the checkpoints of a folder."""
     rank = 2
     while download_checkpoint(
-        client, run_id, place_of(rank), Checkpoint.at(folder, "top", rank - 2)
+        client, run_id, present_place(client, run_id, rank), Checkpoint.at(folder, "top", rank - 2)
     ):
         rank += 1
     download_from_run(client, run_id, Checkpoint.at(folder, "best", rank - 2))

@@ -2,12 +2,14 @@
 
 import time
 
+from mlflow.entities import Run
 from msgspec.structs import replace
 
 from trackstop.journal import records
 from trackstop.journal.history import History, Position
 from trackstop.shipper.worker.context import JobContext, SupersededError
 from trackstop.shipper.worker.remote_run import RemoteRun
+from trackstop.shipper.worker.stored_points import latest_steps
 from trackstop.store import names
 from trackstop.store.holders import (
     BEAT_SECONDS,
@@ -21,6 +23,7 @@ from trackstop.system import identity
 
 # Two that take a run over at the same moment write the same tag. The later write wins.
 _SETTLING_SECONDS = 0.3
+_LOOK_SECONDS = 1.0
 
 
 def is_surely_gone(claim: Claim, context: JobContext) -> bool:
@@ -64,24 +67,31 @@ class Holder:
             SupersededError: It is another's.
         """
         self._phase = "training" if is_training else "ending"
+        if read.end and read.end.token == self._run.receipt.ended:
+            self._phase = "over"  # What is added after the block does not reopen the run.
         if self._is_guest or not (at_once or self._is_due()):
             return
         moment, receipt = (time.monotonic(), time.time()), self._run.receipt
-        tags = self._tags()
+        stored = self._stored()
+        tags = stored.data.tags
         claim = current_claim(tags)
-        if claim and not self._follows(claim):
+        if claim and (not self._follows(claim, stored) or self._is_trained_elsewhere(claim)):
             raise self._superseded()
         if read.position and (not receipt.position or read.count >= receipt.position.records):
             receipt.position = read.position
+        receipt.save(self._context.folder.receipt)  # It is never behind its own claim.
         self._take(tags, claim)
         self._renewed = moment
         # Reading a run takes seconds if it has thousands of metrics.
         cost = time.monotonic() - moment[0]
         self._interval = min(max(BEAT_SECONDS, 5 * cost), LEASE_SECONDS / 2)
 
-    def take_over(self, tags: dict[str, str], position: Position) -> None:
-        """Claim a run whose holder is dead, for a journal that will reach `position`."""
-        self._run.receipt.position = position
+    def take_over(self, tags: dict[str, str]) -> None:
+        """Claim a run whose holder is dead, for a journal that will reach the receipt's position.
+
+        Raises:
+            SupersededError: A rival has done so at the same moment.
+        """
         self._take(tags, current_claim(tags))
 
     def publish(self, saved: str | None) -> None:
@@ -103,32 +113,44 @@ class Holder:
         steady, wall = self._renewed
         return max(time.monotonic() - steady, abs(time.time() - wall)) >= self._interval
 
-    def _tags(self) -> dict[str, str]:
-        return dict(self._run.untimed_client.get_run(self._run.run_id).data.tags)
+    def _stored(self) -> Run:
+        return self._run.untimed_client.get_run(self._run.run_id)
 
-    def _follows(self, claim: Claim) -> bool:
+    def _follows(self, claim: Claim, stored: Run) -> bool:
         """Whether this folder has all that the claim's holder had."""
         receipt, folder = self._run.receipt, self._context.folder
-        if self._is_trained_elsewhere(claim):
-            return False
         theirs = Position(claim.attempt, claim.records)
         if receipt.position and receipt.position.has_reached(theirs):
             return True
         history = folder.history()
         # Going on from a checkpoint of the user's own is their decision, if it is the later one.
         is_chosen = self._run.start.resume_key is None and history.was_resumed_after(claim.attempt)
-        if not (history.has_reached(theirs) or is_chosen):
-            return False
+        if not history.has_reached(theirs):
+            if not is_chosen:
+                return False
+            receipt.stored_steps = latest_steps(stored)
         receipt.position = history.position
         return True
 
     def _is_trained_elsewhere(self, claim: Claim) -> bool:
-        """A copy of a folder has no trainer, which must not pass for the death of the run's."""
-        is_recent = abs(records.now() - claim.time) < LEASE_SECONDS * 1000
-        is_ours = (claim.machine, claim.folder) == (identity.machine(), self._context.folder_digest)
-        if self._context.is_live or is_ours or claim.phase != "training":
+        """A copy of a folder has no trainer, which must not pass for the death of the run's.
+
+        Nor has the folder of a machine that has just died, so a recent claim is watched.
+        """
+        context = self._context
+        is_ours = (claim.machine, claim.folder) == (identity.machine(), context.folder_digest)
+        if context.is_live or is_ours or claim.phase != "training":
             return False
-        return is_recent and not is_surely_gone(claim, self._context)
+        if is_surely_gone(claim, context) or context.folder.is_training():
+            return False
+        age = abs(records.now() - claim.time) / 1000
+        dead_by = time.monotonic() + LEASE_SECONDS - age
+        while time.monotonic() < dead_by:
+            time.sleep(_LOOK_SECONDS)
+            context.heartbeat.beat()
+            if context.is_dropped() or current_claim(self._stored().data.tags) != claim:
+                return True
+        return False
 
     def _take(self, tags: dict[str, str], claim: Claim | None) -> None:
         run, position = self._run, self._run.receipt.position
@@ -136,7 +158,6 @@ class Holder:
         numbers = holder_numbers(tags)
         is_new = claim is None or claim.attempt != position.attempt
         self.number = max(numbers, default=0) + is_new
-        run.receipt.save(self._context.folder.receipt)  # It is never behind its own claim.
         self._write(claim.saved if claim else None)
         if is_new and claim and run.start.resume_key is not None:
             time.sleep(_SETTLING_SECONDS)
@@ -146,7 +167,7 @@ class Holder:
                 run.untimed_client.delete_tag(run.run_id, f"{names.HOLDER}{number}")
 
     def _require_own_claim(self) -> None:
-        claim, position = current_claim(self._tags()), self._run.receipt.position
+        claim, position = current_claim(self._stored().data.tags), self._run.receipt.position
         if claim and position and claim.attempt != position.attempt:
             raise self._superseded()
 

@@ -97,7 +97,9 @@ class RemoteRun:
         context, store = self.context, redact(self.context.uri)
         placement = Placement(self.client, store, context.notify)
         known = context.folder.address()
-        if stored := placement.run(known.run_id):
+        stored = placement.run(known.run_id)
+        # A receipt outlives a journal that was lost, and is then not that of the next.
+        if stored and stored.data.tags.get(names.TOKEN) in (None, self.start.token):
             self.artifact_uri = stored.info.artifact_uri
             self.receipt.address = replace(known, tracking_uri=store)
         else:

@@ -85,10 +85,10 @@ def receipt_of_finished(
 
 
 def _cut_before_ending(journal: Path) -> None:
-    """An ending that its holder could not deliver lacks its files, and is made again."""
+    """A final ending that its holder could not deliver lacks its files, and is made again."""
     size, ending = 0, None
     for record, after in read_records(journal):
-        if isinstance(record, records.End):
+        if isinstance(record, records.End) and record.reason not in names.CUT_SHORT:
             ending = size
         elif isinstance(record, records.Resume):
             ending = None

@@ -5,7 +5,7 @@ import math
 import posixpath
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +13,7 @@ from functools import partial
 from trackstop.checkpoints.files import Checkpoint, ranked, whole_checkpoints
 from trackstop.checkpoints.integrity import DamagedFileError
 from trackstop.checkpoints.saved_copy import SavedCheckpoint, SavedCopy, read_saved_copy
+from trackstop.checkpoints.which import is_further_place
 from trackstop.compat.mlflow import artifact_remover
 from trackstop.journal.folder import RunFolder
 from trackstop.journal.records import Saving
@@ -111,6 +112,15 @@ class Saver:
         if self._may_have_files or self._holder.saved or self._holder.number > 1:
             self._read_copy()
             self._remove(self._places_in_use() if keep_copy else set())
+
+    def remove_outdated(self, kept: Collection[str]) -> None:
+        """Delete the weights of an earlier ending whose places are not among those `kept`."""
+        run = self._run
+        with self._despite_failed_removal():
+            if remove := artifact_remover(run.artifact_uri, run.context.uri):
+                for each in run.client.list_artifacts(run.run_id, names.CHECKPOINTS):
+                    if is_further_place(each.path) and each.path not in kept:
+                        remove(each.path)
 
     def _uploads(self) -> list[CopyUpload]:
         self._cancelled = [each for each in self._cancelled if not each.work.done()]
@@ -223,9 +233,9 @@ class Saver:
             )
 
     def _remove(self, kept: set[str]) -> None:
-        """Delete what this or an earlier holder has uploaded, and is not `kept`."""
+        """Delete the copies that this or an earlier holder has uploaded, and are not `kept`."""
         run = self._run
-        try:
+        with self._despite_failed_removal():
             if (remove := artifact_remover(run.artifact_uri, run.context.uri)) is None:
                 return
             found = [
@@ -238,10 +248,17 @@ class Saver:
                 number = posixpath.basename(place).partition("-")[0]
                 if number.isdigit() and int(number) <= self._holder.number:
                     remove(place)
-        except Exception as error:  # Nothing is lost by it, so it must not hold up the run.
+
+    @contextmanager
+    def _despite_failed_removal(self) -> Iterator[None]:
+        """Nothing is lost by it, so it must not hold up the run."""
+        context = self._run.context
+        try:
+            yield
+        except Exception as error:
             if not self._told_of_removal:
                 self._told_of_removal = True
-                run.context.notify(
-                    f"Older checkpoints could not be deleted from the run's {names.SAVED_COPIES}/ "
-                    f"({failures.brief(error, run.context.uri)}), and may stay there."
+                context.notify(
+                    f"Older checkpoints could not be deleted from the run's {names.CHECKPOINTS}/ "
+                    f"({failures.brief(error, context.uri)}), and may stay there."
                 )

@@ -17,7 +17,7 @@ from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Address
 from trackstop.shipper.messages import Takeover
 from trackstop.shipper.worker import finding, restoring, saving
-from trackstop.shipper.worker.context import JobContext
+from trackstop.shipper.worker.context import JobContext, SupersededError
 from trackstop.shipper.worker.fetch import download_ranked
 from trackstop.shipper.worker.holder import Holder
 from trackstop.shipper.worker.placement import Placement
@@ -79,17 +79,18 @@ class KeyLookup:
         order, claim = self._order, current_claim(run.data.tags) if run else None
         if run is None or claim is None:
             return self._local.start is not None or self._create(seen)
-        is_finished = finding.has_finished(run)
-        was_unfinished = run.info.run_id == self._awaited
+        run_id, is_finished = run.info.run_id, finding.has_finished(run)
+        was_unfinished = run_id == self._awaited
         if self._local.start is None and is_finished and not (order.extend or was_unfinished):
             return self._create(seen)
         if self._is_current(claim) and not order.needs_state:
             return True
         wanted = saving.is_wanted(order.start.saving, run.info.artifact_uri, self._folder)
-        if self._local.start is None and not (claim.saved or wanted or is_finished):
-            return self._create(seen)  # Its files never left its own folder.
+        began_here = self._local.start is not None or self._folder.address().run_id == run_id
+        if not (began_here or claim.saved or wanted or is_finished):
+            return self._create(seen, without_files=run)
         self._announce(run)
-        copy = read_saved_copy(self._client, run.info.run_id, claim.saved)
+        copy = read_saved_copy(self._client, run_id, claim.saved)
         if self._is_current(claim) and not (copy and copy.state):
             return True
         draft = self._folder.download.with_name("download.draft")
@@ -123,7 +124,8 @@ class KeyLookup:
         address = Address(self._where, info.experiment_id, info.run_id, adopted)
         journal = draft / FETCHED_JOURNAL
         if finding.has_finished(run):
-            if copy and claim.saved:
+            # Unless it was kept to be extended, the copy is older than the run's ending.
+            if copy and claim.saved and self._order.extend:
                 restoring.download_copy(self._client, info.run_id, claim.saved, copy, draft)
             else:
                 restoring.write_first_record(run, start, address, draft)
@@ -135,17 +137,20 @@ class KeyLookup:
         if copy and claim.saved and not self._has_later_state(claim, copy):
             restoring.download_copy(self._client, info.run_id, claim.saved, copy, draft)
             receipt = Receipt(address=address, offset=copy.offset, seal=copy.seal)
-            receipt.last_artifact = copy.last_artifact
-            return receipt
-        if self._local.start:
+            receipt.last_artifact, has_state = copy.last_artifact, copy.state is not None
+        elif self._local.start:
             self._run.receipt.address = address
             return self._run.receipt
-        restoring.write_first_record(run, start, address, draft)
-        self._context.notify(
-            f"The run {info.run_id} ended before it had uploaded a resume state, so it goes on "
-            "from its beginning."
-        )
-        return Receipt(address=address)
+        else:
+            restoring.write_first_record(run, start, address, draft)
+            receipt = Receipt(address=address)
+            has_state = newest(self._folder.path, "state") is not None
+        if not has_state:
+            self._context.notify(
+                f"The run {info.run_id} ended before it had uploaded a resume state, so it goes "
+                "on from its beginning."
+            )
+        return receipt
 
     def _has_later_state(self, claim: Claim, copy: SavedCopy) -> bool:
         """Whether the folder, though it lacks some records, has the better state."""
@@ -164,14 +169,21 @@ class KeyLookup:
         self._run.receipt, receipt.stored_steps = receipt, latest_steps(run)
         if not finding.has_finished(run):
             history = History.of(draft / FETCHED_JOURNAL) if replaces_files else self._local
-            position = Position(self._order.resume.attempt, history.count + 1)
-            Holder(self._run).take_over(run.data.tags, position)
-        self._run.save_receipt()
+            receipt.position = Position(self._order.resume.attempt, history.count + 1)
+            if not replaces_files:
+                self._run.save_receipt()
+            try:
+                Holder(self._run).take_over(run.data.tags)
+            except SupersededError:
+                self._run = RemoteRun(self._context, self._order.start)
+                return False
         if replaces_files:
+            # It goes with the new files. Beside the old ones, it would vouch for those.
+            receipt.save(draft / self._folder.receipt.name)
             draft.rename(self._folder.download)
         return True
 
-    def _create(self, seen: list[Run]) -> bool:
+    def _create(self, seen: list[Run], without_files: Run | None = None) -> bool:
         """Create the run now, so that a rival which starts at the same moment meets it."""
         self._run.open()
         known = {run.info.run_id for run in seen} | {self._run.run_id}
@@ -181,6 +193,12 @@ class KeyLookup:
             self._folder.receipt.unlink()
             self._run = RemoteRun(self._context, self._order.start)
             return False
+        if without_files:
+            self._context.notify(
+                f"The unfinished run {without_files.info.run_id} has this resume key, but its "
+                "checkpoints were not uploaded and its folder is not here, so a separate run "
+                "starts. To go on with it, pass the directory= that it had."
+            )
         other = self._other_settings
         if other and not finding.has_finished(other):
             changed = list(finding.changes_from(other, self._order.start))

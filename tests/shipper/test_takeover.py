@@ -33,6 +33,17 @@ def crash_in(last, **options):
         play(VALUES, after=crash, **options)
 
 
+def copy_in(chosen, source, target):
+    """An `after` for `play`, which copies a directory of runs in one epoch."""
+
+    def copy(run, epoch):
+        if epoch == chosen:
+            run._lifecycle.loop.checkpoints.flush()
+            shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*"))
+
+    return copy
+
+
 def change_claim(client, name, *, as_next_holder=False, **changes):
     (stored,) = runs(client, name)
     number = holder_numbers(stored.data.tags)[-1] + as_next_holder
@@ -87,7 +98,7 @@ def test_a_finished_run_gives_its_final_best_although_an_older_copy_is_left(remo
     assert_same(again.model, weights_at(3))
 
 
-def test_what_the_last_holder_has_delivered_is_not_gone_through_again(on):
+def test_a_new_machine_keeps_the_journal_that_its_receipt_counts_in(on):
     crash_in(3, **on("a"))
     (folder,) = map(RunFolder, on("a")["directory"].glob("key-*"))
 
@@ -134,13 +145,19 @@ def test_a_superseded_folder_can_take_the_run_back(client, name, on):
     assert (result.reason, result.best_epoch, result.synced) == ("completed", 3, True)
 
 
-def test_the_disk_of_a_machine_that_has_just_died_is_synced(client, name, on, tmp_path):
-    def copy_at_1(run, epoch):
-        if epoch == 1:
-            run._lifecycle.loop.checkpoints.flush()
-            shutil.copytree(tmp_path / "a", tmp_path / "early")
+def test_a_backup_with_an_old_journal_and_the_last_receipt_is_stale(client, name, on, tmp_path):
+    back_up = copy_in(1, tmp_path / "a", tmp_path / "backup")
+    play(VALUES, after=back_up, **on("a", tracking_uri=None))
+    shutil.copytree(tmp_path / "a", tmp_path / "backup", dirs_exist_ok=True)
+    assert [each.state for each in ts.sync(tmp_path / "backup")] == ["superseded"]
+    again = play(VALUES, **on("backup", tracking_uri=None))
+    assert (again.decisions, again.result.best_epoch) == ([], 3)
+    assert [each.info.status for each in runs(client, name)] == ["FINISHED"]
 
-    play(VALUES, after=copy_at_1, **on("a", tracking_uri=None, offline=True))
+
+def test_the_disk_of_a_machine_that_has_just_died_is_synced(client, name, on, tmp_path):
+    copy_early = copy_in(1, tmp_path / "a", tmp_path / "early")
+    play(VALUES, after=copy_early, **on("a", tracking_uri=None, offline=True))
     ts.sync(tmp_path / "early")
     almost_silent = now() - int(LEASE_SECONDS - 2) * 1000
     change_claim(client, name, phase="training", machine="another", time=almost_silent)

@@ -14,7 +14,7 @@ from typing import Literal
 from filelock import BaseFileLock, FileLock, Timeout
 
 from trackstop.journal.file import read_records
-from trackstop.journal.history import History
+from trackstop.journal.history import History, Position
 from trackstop.journal.receipt import Receipt
 from trackstop.journal.records import Address, Start
 from trackstop.system.files import once_closed
@@ -169,6 +169,19 @@ class RunFolder:
             if any(read_records(self.journal, receipt.delivered(self.journal))):
                 return None
         return receipt.history
+
+    def has_claimed(self, position: Position) -> bool:
+        """Whether its receipt vouches for records that the journal may lack, as after a power cut.
+
+        The receipt of a finished run does not vouch for an older journal, which a backup may keep.
+        """
+        receipt = Receipt.load(self.receipt)
+        if receipt.position is None or not receipt.position.has_reached(position):
+            return False
+        delivered = receipt.history
+        if delivered is None or delivered.resumable or delivered.position is None:
+            return True
+        return self.history().has_reached(delivered.position)
 
     def is_pending(self) -> bool:
         """Whether MLflow lacks anything of this run, or `clean_up` is still due."""

@@ -120,7 +120,7 @@ class Holder:
         """Whether this folder has all that the claim's holder had."""
         receipt, folder = self._run.receipt, self._context.folder
         theirs = Position(claim.attempt, claim.records)
-        if receipt.position and receipt.position.has_reached(theirs):
+        if folder.has_claimed(theirs):
             return True
         history = folder.history()
         # Going on from a checkpoint of the user's own is their decision, if it is the later one.

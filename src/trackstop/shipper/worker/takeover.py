@@ -110,8 +110,8 @@ class KeyLookup:
 
     def _is_current(self, claim: Claim) -> bool:
         """Whether the folder has all that the run's last holder had."""
-        theirs, own = Position(claim.attempt, claim.records), self._run.receipt.position
-        has_reached = self._local.has_reached(theirs) or bool(own and own.has_reached(theirs))
+        theirs = Position(claim.attempt, claim.records)
+        has_reached = self._local.has_reached(theirs) or self._folder.has_claimed(theirs)
         return self._local.start is not None and has_reached
 
     def _announce(self, run: Run) -> None:

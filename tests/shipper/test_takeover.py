@@ -98,6 +98,15 @@ def test_a_finished_run_gives_its_final_best_although_an_older_copy_is_left(remo
     assert_same(again.model, weights_at(3))
 
 
+def test_weights_that_a_repeated_epoch_has_made_again_are_delivered(on, server):
+    """Their values are those of the uploaded ones, but their files' bytes need not be."""
+    for machine in (2, 3, 4):
+        crash_in(machine, **on(str(machine), keep=ts.Keep(5)))
+    result = play(VALUES, **on("last", keep=ts.Keep(5))).result
+    assert result.synced
+    assert_same(ts.load_weights(small_model(), result.run_id, tracking_uri=server), weights_at(3))
+
+
 def test_a_new_machine_keeps_the_journal_that_its_receipt_counts_in(on):
     crash_in(3, **on("a"))
     (folder,) = map(RunFolder, on("a")["directory"].glob("key-*"))

@@ -49,6 +49,7 @@ def download_copy(
         except (gzip.BadGzipFile, EOFError, zlib.error):
             raise DamagedFileError(f"runs:/{run_id}/{path}") from None
     _cut_before_ending(folder / FETCHED_JOURNAL)
+    _withdraw_files(folder / FETCHED_JOURNAL)
 
 
 def write_first_record(
@@ -95,3 +96,14 @@ def _cut_before_ending(journal: Path) -> None:
         size = after
     with journal.open("rb+") as file:
         file.truncate(size if ending is None else ending)
+
+
+def _withdraw_files(journal: Path) -> None:
+    """Have the files announced anew, as they have been downloaded.
+
+    A copy uses an earlier upload of the same weights, and two writes of those differ in their
+    bytes: safetensors puts the metadata in any order.
+    """
+    announced = History.of(journal).files
+    with journal.open("ab") as file:
+        file.writelines(to_line(records.FileRemoved(path)) for path in announced)

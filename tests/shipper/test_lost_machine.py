@@ -2,10 +2,13 @@
 
 import shutil
 import signal
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from mlflow.exceptions import MlflowException
 from msgspec.structs import replace
 from support import proxy as faults
 from support.delivered import points, runs, script, versions
@@ -14,6 +17,8 @@ from support.servers import wait_for
 from support.training import train
 
 import trackstop as ts
+from trackstop.checkpoints import statefile
+from trackstop.checkpoints.saved_copy import read_saved_copy
 from trackstop.store.holders import current_claim, holder_numbers
 
 KEYS = ("train_loss", "val_loss", "lr", "patience_counter", "best_val_loss")
@@ -54,15 +59,11 @@ def saved_files(client, run_id, place="checkpoint/saved"):
 
 def saved_epochs(client, name):
     """How many epochs MLflow has the state of: each has four steps of the optimizer."""
-    import tempfile
-
-    from trackstop.checkpoints import statefile
-    from trackstop.checkpoints.saved_copy import read_saved_copy
-
     for run in runs(client, name):
-        copy = read_saved_copy(client, run.info.run_id, current_claim(run.data.tags).saved)
-        if copy and copy.state:
-            with tempfile.TemporaryDirectory() as folder:
+        # The next copy may replace this one meanwhile.
+        with suppress(MlflowException), tempfile.TemporaryDirectory() as folder:
+            copy = read_saved_copy(client, run.info.run_id, current_claim(run.data.tags).saved)
+            if copy and copy.state:
                 path = f"{copy.state.place}/state.safetensors"
                 file = client.download_artifacts(run.info.run_id, path, folder)
                 return statefile.read(Path(file))["progress"]["position"]["next_epoch"]
@@ -158,6 +159,7 @@ def test_a_holder_that_comes_back_changes_nothing(remote, name, on, unbroken, tm
     with script(tmp_path, POD, name, remote.tracking_uri, "0") as pod:
         assert pod.stdout.readline() == "3\n"
         wait_for(lambda: saved_epochs(remote, name) == 3)
+        wait_for(lambda: len(points(remote, runs(remote, name)[0].info.run_id, "train_loss")) == 14)
         (shipper,) = psutil.Process(pod.pid).children()
         shipper.suspend()
         try:
@@ -167,6 +169,9 @@ def test_a_holder_that_comes_back_changes_nothing(remote, name, on, unbroken, tm
             run = train(**on("next", register=name))
         finally:
             shipper.resume()
+        # Its silence was only made to look long, so its next renewal may not be due yet.
+        (log,) = tmp_path.glob("mlruns/trackstop/*/shipper.log")
+        wait_for(lambda: "has gone on elsewhere" in log.read_text())
         _, errors = pod.communicate("\n\n")
     assert pod.returncode == 1
     assert "has gone on elsewhere" in errors.splitlines()[-2]

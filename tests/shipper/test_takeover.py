@@ -107,6 +107,34 @@ def test_weights_that_a_repeated_epoch_has_made_again_are_delivered(on, server):
     assert_same(ts.load_weights(small_model(), result.run_id, tracking_uri=server), weights_at(3))
 
 
+def test_an_artifact_that_arrived_after_the_copy_is_not_missed(proxy, on, warned):
+    def after_the_copy(exchange):
+        wait_for(lambda: any("journal.jsonl.gz" in each for each in proxy.requests))
+        exchange.pass_on()
+
+    def log_and_crash(run, epoch):
+        if epoch == 1:
+            run.log_text("Late.", "late.txt")
+            raise Crash
+
+    with proxy.inject(after_the_copy, on="late.txt"), pytest.raises(Crash):
+        play(VALUES, after=log_and_crash, **on("a", tracking_uri=proxy.url))
+    play(VALUES, **on("b"))
+    assert not warned("damaged or gone")
+
+
+def test_weights_load_although_training_replaces_them_meanwhile(remote, proxy, name, on):
+    def finish_first(exchange):
+        play(VALUES, **on("b"))
+        exchange.pass_on()
+
+    crash_in(1, **on("a"))
+    run_id = runs(remote, name)[0].info.run_id
+    remote.delete_tag(run_id, "trackstop.stop_reason")  # As while it trains.
+    proxy.inject(finish_first, on="best.safetensors", times=1)
+    assert_same(ts.load_weights(small_model(), run_id, tracking_uri=proxy.url), weights_at(3))
+
+
 def test_a_new_machine_keeps_the_journal_that_its_receipt_counts_in(on):
     crash_in(3, **on("a"))
     (folder,) = map(RunFolder, on("a")["directory"].glob("key-*"))

@@ -65,7 +65,14 @@ def download_from_run(
 ) -> Checkpoint:
     """Download a run's weights as the checkpoint `target`, and their frozen files beside it."""
     place = present_place(client, run_id, which)
-    is_found = download_checkpoint(client, run_id, place, target)
+    is_found = False
+    try:
+        is_found = download_checkpoint(client, run_id, place, target)
+    except MlflowException:
+        if present_place(client, run_id, which) == place:
+            raise
+    if not is_found and present_place(client, run_id, which) != place:
+        return download_from_run(client, run_id, target, which)  # Training has replaced them.
     if not is_found and place == place_of("best"):
         is_found = _download_from_model(client, run_id, target)
     if not is_found:

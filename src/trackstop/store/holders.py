@@ -33,6 +33,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         phase: "ending" once the block has been left, and "over" once that has been delivered.
         time: When it was written, in milliseconds.
         saved: The place among the run's artifacts of the newest whole `SavedCopy`.
+        last_artifact: That of its receipt, which may be later than the copy's.
         machine: A digest that tells where `processes` and `folder` mean something.
         processes: The id and the starting time of its trainer and its shipper.
         folder: A digest of its folder's path.
@@ -43,6 +44,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     phase: Phase
     time: int
     saved: str | None = None
+    last_artifact: int = 0
     machine: str | None = None
     processes: list[tuple[int, int]] = field(default_factory=list)
     folder: str | None = None

@@ -174,7 +174,8 @@ class Holder:
     def _write(self, saved: str | None) -> None:
         run = self._run
         assert run.receipt.position
-        claim = replace(self._context.claim(run.receipt.position, self._phase), saved=saved)
+        claim = self._context.claim(run.receipt.position, self._phase)
+        claim = replace(claim, saved=saved, last_artifact=run.receipt.last_artifact)
         run.untimed_client.set_tag(run.run_id, *claim.as_tag(self.number), synchronous=True)
         self.saved = saved
 

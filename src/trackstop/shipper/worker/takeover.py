@@ -137,7 +137,10 @@ class KeyLookup:
         if copy and claim.saved and not self._has_later_state(claim, copy):
             restoring.download_copy(self._client, info.run_id, claim.saved, copy, draft)
             receipt = Receipt(address=address, offset=copy.offset, seal=copy.seal)
-            receipt.last_artifact, has_state = copy.last_artifact, copy.state is not None
+            # No further than the journal, since new artifacts are numbered on from there.
+            delivered = max(copy.last_artifact, claim.last_artifact)
+            receipt.last_artifact = min(delivered, History.of(journal).last_artifact)
+            has_state = copy.state is not None
         elif self._local.start:
             self._run.receipt.address = address
             return self._run.receipt

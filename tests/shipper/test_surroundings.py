@@ -13,6 +13,7 @@ from support.servers import wait_for
 
 import trackstop as ts
 from trackstop.journal.file import JournalWriter
+from trackstop.shipper.sync import sync_command
 from trackstop.system import disks
 
 
@@ -69,6 +70,23 @@ def test_a_forked_child_is_told_that_it_cannot_record(offline):
         told = list(iter(errors.get, None))
         process.join()
     assert ["forked child" in text for text in told] == [True] * 3
+
+
+def test_a_closed_standard_error_does_not_end_training(offline, monkeypatch, tmp_path):
+    with (tmp_path / "errors").open("w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        with ts.track(torch.nn.Linear(1, 1), **offline | {"progress": True}) as run:
+            stream.close()
+            run.check(val_loss=1)
+    assert run.result.best_value == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a working directory cannot be deleted there")
+def test_the_sync_command_needs_no_working_directory(monkeypatch, tmp_path):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert sync_command(tmp_path) == f"trackstop sync {tmp_path}"
 
 
 def test_a_signal_handler_can_take_the_state_in_the_midst_of_a_write(client, name, monkeypatch):

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 Listener = Callable[[Event], object]
 
-# A closed terminal, or one that lacks a character, must not end training.
-_DISPLAY_ERRORS = (OSError, UnicodeError)
+# A closed terminal or stream, or one that lacks a character, must not end training.
+_DISPLAY_ERRORS = (OSError, ValueError)
 
 
 class Listeners:

@@ -106,8 +106,10 @@ def send_leftovers(directory: Path, uri: str, timeout: float) -> list[Shipment]:
 
 def sync_command(directory: Path) -> str:
     """The command line that delivers what is pending in `directory`."""
-    named = [] if directory == resolve_directory(None) else [str(directory)]
-    return shell_command("trackstop", "sync", *named)
+    with suppress(FileNotFoundError):  # The working directory may have been deleted.
+        if directory == resolve_directory(None):
+            return shell_command("trackstop", "sync")
+    return shell_command("trackstop", "sync", str(directory))
 
 
 @dataclass(frozen=True)

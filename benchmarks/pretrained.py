@@ -7,7 +7,8 @@ given. Each training is a process of its own, in a new folder whose SQLite store
 runs from a warmed-up model to the end of the process, and so includes the imports of trackstop and
 MLflow. That time is cut into stages, and each counts with its quickest repeat: noise only ever adds
 time, while background work slows the same epoch in every repeat. The three sides
-take turns. distilgpt2 and DistilBERT are downloaded if they are not cached.
+take turns. If untracked training gets much less than a whole core, the machine is too busy for any
+figure but the processor times. distilgpt2 and DistilBERT are downloaded if they are not cached.
 """
 
 import json
@@ -60,12 +61,13 @@ def least(trials):
 
 def show(side, own, untracked):
     added = own["stages"] - untracked["stages"]
+    foreground = own["foreground"] - untracked["foreground"]
     parts = ", ".join(f"{name} {added[stages].sum():.2f}" for name, stages in STAGES.items())
     print(
         f"  {side}: adds {added.sum():.2f} s ({parts}), stores {own['stored'] / MB:,.1f} MB, "
         f"adds {(own['peak'] - untracked['peak']) / MB:,.0f} MB of peak memory\n"
-        f"    in the background: {own['background']:.1f} s of processor time, "
-        f"and {own['shipper'] / MB:,.0f} MB in other processes",
+        f"    processor time before the exit: {foreground:.1f} s more in the training thread, "
+        f"{own['background']:.1f} s beside it; {own['shipper'] / MB:,.0f} MB in other processes",
         flush=True,
     )
 
@@ -85,7 +87,8 @@ def main(repeats):
                     trials[side].append(train(job, side, home))
             untracked = least(trials.pop("untracked"))
             seconds, peak = untracked["stages"].sum(), untracked["peak"]
-            print(f"{title}: untracked {seconds:.1f} s and {peak / MB:,.0f} MB")
+            share = untracked["foreground"] / untracked["stages"][:-1].sum()
+            print(f"{title}: untracked {seconds:.1f} s, {peak / MB:,.0f} MB, {share:.0%} of a core")
             for side, own in trials.items():
                 show(side, least(own), untracked)
 

@@ -51,7 +51,7 @@ def train_and_validate():
 
 train_and_validate()  # Touching memory for the first time takes seconds, and never as many.
 marks = [time.time()]
-others_before = time.process_time() - time.thread_time()
+own_before, all_before = time.thread_time(), time.process_time()
 tracking = nullcontext()
 if SIDE == "trackstop":
     import trackstop as ts
@@ -83,11 +83,13 @@ elif SIDE == "by hand":
 
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 children = psutil.Process().children(recursive=True)
-other_threads = time.process_time() - time.thread_time() - others_before
+own_thread = time.thread_time() - own_before
+other_threads = time.process_time() - all_before - own_thread
 report = {
     "marks": [*marks, time.time()],
     "peak": peak,
     "shipper": sum(child.memory_info().rss for child in children),
+    "foreground": own_thread,
     "background": other_threads + sum(sum(child.cpu_times()[:2]) for child in children),
 }
 print(json.dumps(report))

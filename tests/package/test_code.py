@@ -171,7 +171,7 @@ def test_a_model_that_works_only_at_home_is_refused(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "gain.txt").write_text("2")
     lines = ["import os, torch", "GAIN = 2", "class Net(torch.nn.Module):"]
-    module = project(net="\n".join([*lines, f"    def forward(self, x): return x * {step} % 7.3"]))
+    module = project(net="\n".join([*lines, f"    def forward(self, x): return x * {step} % 7.31"]))
     with pytest.raises(TrackstopError, match=f"away from your source.*{reason}"):
         pack(module.Net(), folder, torch.ones(2), register=CODE)
     assert not folder.exists()

@@ -3,6 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
+from functools import partial
 
 import mlflow
 import numpy as np
@@ -20,8 +21,9 @@ from torch import nn
 
 import trackstop as ts
 from trackstop.errors import TrackstopError
+from trackstop.packaging.formats.code.bundle import attach_steps, write_bundle
 from trackstop.packaging.options import Register
-from trackstop.packaging.raw import forms, path, reading
+from trackstop.packaging.raw import forms, path, reading, serving
 
 CLASSES = np.array(["low", "middle", "high"])
 API_TOKEN = "hf_" + "aB3dE6gH9j" * 3 + "kLmN"
@@ -102,6 +104,21 @@ def test_neither_rows_nor_secrets_are_stored_with_the_steps(tabular):
     for income in TABLE.income:
         assert np.float64(income).tobytes() not in stored and repr(income).encode() not in stored
     assert "scikit-learn==" in (folder / "requirements.txt").read_text()
+
+
+def test_bound_secrets_and_rows_that_are_only_counted_are_not_stored(tmp_path):
+    texts, password = ["confidential", "memo"], "hunter2hunter2"
+
+    def step(x, api_key=API_TOKEN, settings={"password": password}, *, token=API_TOKEN, by=1):  # noqa: B006
+        return x * by * len(texts)
+
+    holder = nn.Module()
+    register = Register("model", [1], preprocess=partial(step, token=API_TOKEN, by=3))
+    attach_steps(holder, register)
+    write_bundle(holder, tmp_path / "steps.pth", register, drops_unread=False)
+    preprocess, _ = getattr(torch.load(tmp_path / "steps.pth", weights_only=False), serving.STEPS)
+    assert preprocess(5) == 30
+    assert not any(each.encode() in contents(tmp_path) for each in (API_TOKEN, password, texts[0]))
 
 
 class Dummies:

@@ -27,6 +27,7 @@ def function_by_value(
     function: FunctionType,
     *,
     select_globals: Selector,
+    select_defaults: Selector,
     closure: tuple[CellType, ...] | None,
     keep_import: Callable[[ModuleType], bool],
 ) -> Reduction:
@@ -36,6 +37,7 @@ def function_by_value(
         pickler: The pickler at work.
         function: The function.
         select_globals: Given the globals that the code names, returns those to store.
+        select_defaults: The same for the default values of its parameters.
         closure: The cells to store in place of its own.
         keep_import: Whether a submodule that the code may use is imported at load.
     """
@@ -46,6 +48,13 @@ def function_by_value(
     slots["__annotations__"] = {}
     slots["__globals__"] = select_globals(slots["__globals__"])
     slots["__closure__"] = closure
+    if defaults := function.__defaults__:
+        code = function.__code__
+        names = code.co_varnames[: code.co_argcount][-len(defaults) :]
+        stored = select_defaults(dict(zip(names, defaults[-len(names) :], strict=False)))
+        slots["__defaults__"] = tuple(stored.values())
+    if function.__kwdefaults__:
+        slots["__kwdefaults__"] = select_defaults(function.__kwdefaults__)
     return reduction
 
 

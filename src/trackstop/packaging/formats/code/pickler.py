@@ -96,6 +96,8 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(value)
         if isinstance(value, type):
             return self._reduce_class(value)
+        if type(value) is partial:
+            return self._reduce_partial(value)
         if type(value) is torch.Tensor:
             return _reduce_tensor(value)
         if isinstance(value, torch.device):
@@ -149,9 +151,15 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self,
             function,
             select_globals=select,
+            select_defaults=self._private.masked,
             closure=closure_with(function, select(closure_values(function))),
             keep_import=lambda module: not self._bundles(module.__name__),
         )
+
+    def _reduce_partial(self, bound: "partial[object]") -> Reduction:
+        args = self._private.removed_from(bound.args, None)
+        state = bound.func, args, self._private.masked(bound.keywords), vars(bound) or None
+        return partial, (bound.func,), state
 
     def _variables_to_store(
         self, function: FunctionType, variables: dict[str, object]
@@ -160,11 +168,19 @@ class _ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         only_measured = used.variables - used.computed_with
         stored = {}
         for name, value in variables.items():
-            if name in only_measured and self._stand_ins.of(value) is value:
-                stored[name] = _zeros_like(value)
+            if name in only_measured and (blank := self._blank(name, value)) is not value:
+                stored[name] = blank
             else:
                 stored[name] = self._stored(name, on_cpu(value), is_users=True)
         return stored
+
+    def _blank(self, name: str, value: object) -> object:
+        """Something of the size of `value`, without its content; itself if there is none such."""
+        if self._stand_ins.of(value) is not value:
+            return value
+        if type(value) is list and not self._reachable.reads_items(name):
+            return range(len(value))
+        return _zeros_like(value)
 
     def _reduce_class(self, cls: type) -> Reduction | None:
         if self._bundles(cls.__module__):

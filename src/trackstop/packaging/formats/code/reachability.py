@@ -120,6 +120,10 @@ class Reachability:
         """Whether reached code can get hold of this string, and so use it as a key."""
         return text in self._texts
 
+    def reads_items(self, name: str) -> bool:
+        """Whether any reached code uses more of `name` than its length or shape."""
+        return name in self._used_whole or name in self._summarised
+
     def only_describes(self, name: str) -> bool:
         """Whether reached code reads no more of `name` than ``name.columns`` and the like."""
         return name in self._described and name not in self._not_just_described

@@ -44,6 +44,7 @@ class Machine:
         self.folder, self.notes = folder or Path(f"{name}.disk"), Path(f"{name}.epochs")
         self.notes.touch()
         options = {"directory": self.folder, "upload_every": UPLOAD_SECONDS, "timeout": 60}
+        options["keep"] = ts.Keep(top=2)
         options["on_epoch"] = partial(note_epoch, self.notes)
         self.trainer = soak.context.Process(target=soak.train, args=[key, uri], kwargs=options)
         self.trainer.start()

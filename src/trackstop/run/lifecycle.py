@@ -207,9 +207,12 @@ class Lifecycle:
         if self._ranks.lead:
             _log.warning(
                 "trackstop: the run with resume=%r has finished, so nothing is trained or "
-                "recorded: this is its result. To train it on, pass ts.Resume(key, extend=True) "
-                "with a higher limit or more patience. To train again, use another key.",
+                "recorded: this is its result. To train it on, %s. To train again, use another "
+                "key.",
                 self._store.key,
+                "raise its limit or its patience"
+                if self._store.extend
+                else "pass ts.Resume(key, extend=True) with a higher limit",
             )
 
     def _end(self, error: BaseException | None) -> TrackstopError | None:

@@ -20,7 +20,7 @@ _MOST_RUNS = 200
 # Another machine's clock may be wrong, so only a claim as old as this is trusted to be old.
 _SURELY_OLD_SECONDS = 600
 _LEAST_SILENCE_SECONDS = 3 * BEAT_SECONDS
-_LONGEST_ENDING_SECONDS = 600
+_LONGEST_ENDING_SECONDS = 120
 
 
 def has_finished(run: Run) -> bool:

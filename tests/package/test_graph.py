@@ -214,6 +214,7 @@ def test_accelerates_mixed_precision_is_left_behind(folder, monkeypatch):
 
     model, plain = zoo.mlp(), zoo.mlp().eval()
     plain.load_state_dict(model.state_dict())
+    AcceleratorState._reset_state(reset_partial_state=True)  # An earlier test may have set it.
     try:
         prepared = Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
         pack(prepared, folder, torch.randn(4, 8), register=GRAPH)

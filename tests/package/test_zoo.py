@@ -145,4 +145,4 @@ def test_a_model_that_fails_verification_keeps_its_weights_and_is_not_registered
     assert run.result.version is None and "branches on the values" in run.result.note
     assert not client.search_model_versions(f"name = '{name}'")
     stored = client.list_artifacts(run.result.run_id, "checkpoint")
-    assert [file.path for file in stored] == [names.CHECKPOINT]
+    assert [file.path for file in stored] == ["checkpoint/best.safetensors"]

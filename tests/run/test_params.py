@@ -136,9 +136,10 @@ def test_omegaconf_values_are_resolved_where_they_can_be():
 
 LIMITS = "epochs num_train_epochs max_steps max_iters num_train_steps total_steps n_iters"
 LIMITS += " iterations trainer.max_steps max_train_steps num_training_steps SOLVER.MAX_ITER"
+LIMITS += " decay.total_steps decay.total_iters"  # A schedule may be made longer.
 NO_LIMITS = "warmup_steps eval_iters lr_decay_iters gradient_accumulation_steps num_warmup_steps"
 NO_LIMITS += " steps_per_epoch save_steps num_inference_steps warmup.steps eval.iters lr"
-NO_LIMITS += " decay.total_steps decay.total_iters optimizer.max_iter"
+NO_LIMITS += " warmup.total_steps optimizer.max_iter"
 
 
 def test_only_limits_may_change():

@@ -270,6 +270,12 @@ def test_a_finished_run_is_extended_bit_identically(remote, name, on, unbroken, 
         assert points(remote, run.result.run_id, key) == points(remote, unbroken.result.run_id, key)
 
 
+def test_a_store_on_the_same_disk_keeps_a_state_to_extend(on):
+    options = {"tracking_uri": None, "resume": ts.Resume("key", extend=True)}
+    play([0.5] * 2, **on("a", **options))
+    assert len(play([0.5] * 5, **on("b", **options)).decisions) == 3
+
+
 def test_a_run_whose_state_is_gone_says_that_it_cannot_be_extended(on):
     play([0.5] * 2, **on("a"))
     with pytest.raises(ts.TrackstopError, match="cannot be extended"):

@@ -60,11 +60,19 @@ class Workspace:
         require(not is_default, "No experiment has the id 0.", "RESOURCE_DOES_NOT_EXIST", 404)
         is_legacy = re.search("/(registered-models|model-versions)/", path)
         require(not is_legacy, "The workspace registry is off.", "FEATURE_DISABLED")
-        if path.endswith("/experiments/create"):
+        if tag := re.search(r"/experiments/(\d+)/tags/(.+)", path):  # A request of its own.
+            exchange.command, exchange.path = (
+                "POST",
+                f"{path[: tag.start()]}/experiments/delete-experiment-tag",
+            )
+            request = {"experiment_id": tag[1], "key": tag[2]}
+        elif path.endswith("/experiments/create"):
             require(request["name"].startswith("/"), "The name must be an absolute path.")
             request["artifact_location"] = (self._artifacts / request["name"][1:]).as_uri()
+        if exchange.command == "POST":
             exchange.body = json.dumps(request).encode()
-            exchange.headers.replace_header("Content-Length", str(len(exchange.body)))
+            del exchange.headers["Content-Length"], exchange.headers["Content-Type"]
+            exchange.headers["Content-Type"] = "application/json"
         exchange.pass_on()
 
     def _transfer(self, exchange, path):

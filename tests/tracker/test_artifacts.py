@@ -274,7 +274,7 @@ def test_a_call_after_the_folder_is_deleted_leaves_the_run_finished(client, name
 
 
 def test_the_id_is_waited_for_once(server, name, tmp_path, monkeypatch):
-    options = {"experiment": name, "directory": tmp_path, "timeout": 0.5}
+    options = {"experiment": name, "directory": tmp_path, "timeout": 0.5, "strict": False}
     with Proxy(server) as proxy, proxy.refusing(), track(tracking_uri=proxy.url, **options) as run:
         assert run.id is None
         monkeypatch.setattr("trackstop.shipper.client._POLL_SECONDS", "no second wait")

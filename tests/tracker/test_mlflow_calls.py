@@ -219,7 +219,11 @@ def test_mlflow_may_be_imported_in_the_block_and_is_not_otherwise(client, name, 
         print(run.id)
     """
     run_id = python(source, name, cwd=home).stdout.strip()
-    assert sorted(stored(client, run_id)) == ["late.txt", "own.txt"]
+    assert sorted(stored(client, run_id)) == [
+        "checkpoint/last/last.safetensors",
+        "late.txt",
+        "own.txt",
+    ]
 
 
 def test_a_rename_in_mlflow_costs_only_the_routing(offline, monkeypatch, caplog):

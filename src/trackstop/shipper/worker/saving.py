@@ -37,7 +37,8 @@ def is_wanted(saving: Saving | None, artifact_uri: str, folder: RunFolder) -> bo
     if saving is None or saving.every is None:
         return False
     place = local_path(artifact_uri)
-    return saving.on_same_disk or place is None or not on_same_disk(place, folder.path)
+    is_elsewhere = place is None or not on_same_disk(place, folder.path)
+    return is_elsewhere or saving.on_same_disk or saving.extend
 
 
 class Saver:

@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-team test-pretrained test-oldest test-install lint bench soak
+.PHONY: demo test test-long test-team test-pretrained test-oldest test-install lint bench soak
 
 demo: $(VENV)/.base
 	$(BIN)/trackstop demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The tests that start a browser, ranks or many processes.
+test-long: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist loadfile -m long
 
 # Starts PostgreSQL, MySQL, an S3 service and MLflow servers on loopback.
 test-team: $(VENV)/.test $(VENV)/.team $(VENV)/.mlflow-2
@@ -22,7 +26,7 @@ test-pretrained: $(VENV)/.test $(VENV)/.timm
 
 # The suite on the oldest torch and MLflow that pyproject.toml allows.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	$(MAKE) test test-long VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # The demo, installed outside the checkout from a wheel and from a git URL.
 test-install: $(VENV)/.lint

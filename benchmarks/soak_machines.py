@@ -94,7 +94,10 @@ class Lane(soak.Soak):
         super().__init__(proxy, seed)
         self.client, self.repeats = client, []
         self.found["rivals that trained beside a holder"] = 0
-        del self.found["unreadable checkpoints"], self.found["processes left"]  # Of a disk that stays.
+        del (
+            self.found["unreadable checkpoints"],
+            self.found["processes left"],
+        )  # Of a disk that stays.
 
     def finish(self, key, kills):
         machine = self.start(key)

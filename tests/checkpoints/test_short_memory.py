@@ -5,6 +5,8 @@ import sys
 import pytest
 from support.scripted import python
 
+pytestmark = pytest.mark.long
+
 SCRIPT = """
     import resource, sys, time, psutil, torch, trackstop as ts
     from trackstop.checkpoints import statefile

@@ -21,6 +21,8 @@ from trackstop.store import names
 from trackstop.store.connection import connect
 from trackstop.store.uris import sqlite_uri
 
+pytestmark = pytest.mark.long
+
 NAME = "digits-demo"
 TRACKSTOP = [sys.executable, "-m", "trackstop"]
 QUIET = [

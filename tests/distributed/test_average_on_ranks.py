@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import trackstop as ts
+
+pytestmark = pytest.mark.long
 
 X = torch.linspace(-1, 1, 12).view(4, 3)
 

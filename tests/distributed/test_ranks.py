@@ -16,6 +16,8 @@ from torch import nn
 
 import trackstop as ts
 
+pytestmark = pytest.mark.long
+
 SCRIPT = Path(__file__).with_name("ranks_script.py")
 
 

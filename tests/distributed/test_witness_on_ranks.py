@@ -12,6 +12,8 @@ from support.quirks import Quirky, X
 import trackstop as ts
 from trackstop.journal.folder import RunFolder
 
+pytestmark = pytest.mark.long
+
 SCRIPT = """
 import sys, torch, trackstop as ts
 from pathlib import Path

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 from integrations.reading import runs_of, values
 
+pytestmark = pytest.mark.long
+
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
 ELSEWHERE = """

@@ -17,6 +17,8 @@ import trackstop as ts
 from trackstop.packaging import loader
 from trackstop.store import names
 
+pytestmark = pytest.mark.long
+
 STRANGER = """
 import pickle, sys
 sys.modules["trackstop"] = sys.modules["support"] = None

@@ -31,6 +31,8 @@ from trackstop.journal.file import read_records
 from trackstop.journal.folder import folders_with_journals
 from trackstop.store.connection import connect
 
+pytestmark = pytest.mark.long
+
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
 
 # No `__main__` guard, on purpose. It waits for a line of input before it leaves the block.

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.scripted import python
 
+pytestmark = pytest.mark.long
+
 TESTS = Path(__file__).parents[1]
 SOURCE = """
     import os, pathlib, sys, tempfile

@@ -10,6 +10,8 @@ import trackstop as ts
 from trackstop.registry.clean import clean
 from trackstop.store.doctor import examine
 
+pytestmark = pytest.mark.long
+
 STORE = {"tracking_uri": "databricks"}
 
 

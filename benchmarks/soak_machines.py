@@ -94,10 +94,8 @@ class Lane(soak.Soak):
         super().__init__(proxy, seed)
         self.client, self.repeats = client, []
         self.found["rivals that trained beside a holder"] = 0
-        del (
-            self.found["unreadable checkpoints"],
-            self.found["processes left"],
-        )  # Of a disk that stays.
+        for of_a_disk_that_stays in ("unreadable checkpoints", "processes left"):
+            del self.found[of_a_disk_that_stays]
 
     def finish(self, key, kills):
         machine = self.start(key)

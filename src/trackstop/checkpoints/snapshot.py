@@ -4,20 +4,18 @@ import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 
 from trackstop.checkpoints import gpu
-from trackstop.checkpoints.statefile import Tensors, identity, on_host, pack, unpack
+from trackstop.checkpoints.statefile import Tensors, form_of, identity, on_host, pack, unpack
 from trackstop.compat.torch import copy_all
 from trackstop.system.free_memory import available_bytes
 
 # New buffers take at most this share of the free memory, since training needs more than a check.
 _MEMORY_SHARE = 0.5
 _NEGLIGIBLE_BYTES = 2**24
-_FORM = attrgetter("shape", "dtype", "device")
 
 
 class Snapshot:
@@ -109,7 +107,7 @@ class Snapshot:
 
     def _plan(self, live: list[torch.Tensor]) -> None:
         """Find the ties and the devices, and give up the buffers that no longer fit."""
-        forms = list(map(_FORM, live))
+        forms = list(map(form_of, live))
         if forms != self._forms:
             pairs = enumerate(zip(forms, self._forms, strict=False))
             fitting = {at for at, (new, old) in pairs if new == old}

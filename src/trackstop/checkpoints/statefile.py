@@ -32,7 +32,9 @@ from trackstop.system.files import replacing
 
 Tensors = dict[str, torch.Tensor]
 
-_FORM = attrgetter("shape", "dtype", "device")
+form_of = attrgetter("shape", "dtype", "device")
+"""What two tensors must share for one to be copied into the other as it is."""
+
 _PLAIN = (type(None), bool, int, float, str)
 _STORABLE = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -145,7 +147,7 @@ def identity(tensor: torch.Tensor) -> object:
     address = torch.Tensor.data_ptr(tensor)
     if address == 0:  # A subclass that wraps other tensors has no memory of its own.
         return id(tensor)
-    return address, _FORM(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return address, form_of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def on_host(tensors: Tensors) -> Tensors:
@@ -235,7 +237,7 @@ def read_into(file: Path, state: object) -> Any:
     with safetensors.safe_open(file, "pt", backend="pread") as opened:
         for name in opened.keys():  # noqa: SIM118
             tensor, target = opened.get_tensor(name), live.get(name)
-            fits = target is not None and _FORM(target) == _FORM(tensor)
+            fits = target is not None and form_of(target) == form_of(tensor)
             tensors[name] = live[name].detach().copy_(tensor) if fits else tensor
     return _unpacked(header, tensors)
 

@@ -60,11 +60,10 @@ def package(folder: RunFolder, history: History) -> FileReady:
 
 def _of_check(whole: list[Checkpoint], check: Best) -> Checkpoint | None:
     for each in whole:
-        if each.kind == "best" and (each.best().index, each.best().value) == (
-            check.index,
-            check.value,
-        ):
-            return each
+        if each.kind == "best":
+            stored = each.best()
+            if (stored.index, stored.value) == (check.index, check.value):
+                return each
     return None
 
 
